@@ -20,14 +20,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tests.support.models import llama, save
-from weightprint.fingerprint.memory import fingerprint_arrays
+from weightprint.fingerprint.arrays import fingerprint_arrays
 from weightprint.lineage import LINEAGE_VERSION
-from weightprint.lineage.families import trace
-from weightprint.lineage.results import Model, Pair
-from weightprint.lineage.search import NEAREST, shortlist, signature
-from weightprint.pipeline.indexing import IndexRequest, index_model
-from weightprint.pipeline.relations import pairs_of, record_lineage
-from weightprint.pipeline.running import wait_for
+from weightprint.lineage.search.signature import NEAREST, shortlist, signature
+from weightprint.lineage.tree.families import trace
+from weightprint.pipeline.index.steps import IndexRequest, index_model
+from weightprint.pipeline.lineage import pairs_of, record_lineage
+from weightprint.pipeline.session import wait_for
+from weightprint.results import Model, Pair
 from weightprint.settings import Settings
 from weightprint.store import relatives, tables
 from weightprint.store.records import IndexOptions, dump

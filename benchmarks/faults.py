@@ -21,12 +21,12 @@ from pathlib import Path
 import weightprint
 from tests.support.models import llama, save, tuned
 from tests.support.servers import Faults, RangeServer
-from weightprint.lineage.results import Lineage
-from weightprint.pipeline.plans import ShardPlan
+from weightprint.pipeline.index.types import ShardPlan
+from weightprint.results import Lineage
 from weightprint.settings import Settings
+from weightprint.store.maintenance import check
 from weightprint.store.records import load
 from weightprint.store.store import Store
-from weightprint.store.upkeep import check
 
 MODELS = ("base", "tuned")
 # Against a whole run. Above 1, so that kills reach its last steps and some runs get through.

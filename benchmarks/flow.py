@@ -21,7 +21,7 @@ import numpy as np
 from benchmarks.synthetic import Files, Shapes, pool, safetensors_files, write
 from tests.support.models import tuned
 from weightprint import cli
-from weightprint.pipeline.running import Run
+from weightprint.pipeline.session import Session
 from weightprint.settings import Settings
 from weightprint.store.store import Store
 
@@ -71,7 +71,7 @@ def measure(work: Path, tensors: int, shards: int, hidden: int) -> str:
         plain, first = command(folder / "plain", "index", base)
         flow, second = command(folder / "flow", "index", base, "--prefect")
         assert first["models"][0]["id"] == second["models"][0]["id"]
-        Run(Store.open(Settings(home=folder / "plain"))).resolve(relative)
+        Session(Store.open(Settings(home=folder / "plain"))).resolve(relative)
         compare, pair = command(folder / "plain", "compare", "base", "tuned")
     gigabytes = sum(file.size for file in files.values()) / 1e9
     return (

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from benchmarks.synthetic import SyntheticFile, pool
-from weightprint.fingerprint.assembly import Assembler
-from weightprint.fingerprint.blocks import sketch_block
-from weightprint.fingerprint.oracle import project_rows
-from weightprint.fingerprint.planning import cut
+from weightprint.fingerprint.kernel.reference import project_rows
 from weightprint.fingerprint.projection import BINS, signs
-from weightprint.formats import decoding
-from weightprint.formats.logical import Encoding, Matrix, Span
+from weightprint.fingerprint.stream.assembly import Assembler
+from weightprint.fingerprint.stream.chunks import cut
+from weightprint.fingerprint.stream.sketch import sketch_block
+from weightprint.formats import encodings
+from weightprint.formats.model import Encoding, Matrix, Span
 
 KINDS = ("BF16", "F16", "F32", "Q8_0", "Q4_K")
 ORACLE_ROWS = 32
@@ -25,7 +25,7 @@ ORACLE_ROWS = 32
 
 def stored_matrix(kind: str, rows: int, columns: int) -> tuple[Matrix, list]:
     """The matrix, and each of its blocks with its bytes."""
-    size = int(rows * columns * decoding.nominal_bits(kind)) // 8
+    size = int(rows * columns * encodings.nominal_bits(kind)) // 8
     data = np.frombuffer(b"".join(SyntheticFile(b"", size, pool(kind)).pieces(0, size)), np.uint8)
     matrix = Matrix(kind, (rows, columns), rows, columns, Encoding(kind), (Span("", 0, size),))
     data = data.reshape(rows, -1)
@@ -43,7 +43,7 @@ def decoded_runs(blocks: list) -> Iterator[np.ndarray]:
         rows = data.reshape(block.stop - block.start, -1)
         for start in range(0, len(rows), ORACLE_ROWS):
             run = rows[start : start + ORACLE_ROWS]
-            yield decoding.decode(block.matrix, 0, len(run), [run.ravel()])
+            yield encodings.decode(block.matrix, 0, len(run), [run.ravel()])
 
 
 def with_oracle(blocks: list) -> None:

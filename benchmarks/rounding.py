@@ -15,9 +15,9 @@ import gguf
 import numpy as np
 
 import weightprint
-from weightprint.formats import decoding
-from weightprint.formats.logical import Encoding, Matrix, Span
-from weightprint.formats.packed.ggml import BLOCK_TYPES
+from weightprint.formats import encodings
+from weightprint.formats.encodings.ggml import BLOCK_TYPES
+from weightprint.formats.model import Encoding, Matrix, Span
 
 SUPER_BLOCK = 256
 
@@ -72,11 +72,13 @@ def measure(ggml: Ggml, kind: str, weights: np.ndarray, source: np.ndarray, impo
     stored = ggml.quantize(kind, source, importance)
     spans = (Span("", 0, len(stored)),)
     rows = (Matrix("", weights.shape, *weights.shape, Encoding(kind), spans), 0, len(weights))
-    values = decoding.decode(*rows, [stored])
+    values = encodings.decode(*rows, [stored])
     agrees = np.allclose(values, ggml.dequantize(kind, stored, weights.shape), rtol=1e-6, atol=1e-7)
     error = weights - values
-    ratio = np.linalg.norm(error) / np.linalg.norm(decoding.rounding_noise(*rows, [stored], values))
-    bounds = decoding.rounding_bounds(*rows, [stored], values)
+    ratio = np.linalg.norm(error) / np.linalg.norm(
+        encodings.rounding_noise(*rows, [stored], values)
+    )
+    bounds = encodings.rounding_bounds(*rows, [stored], values)
     return (
         agrees,
         ratio,

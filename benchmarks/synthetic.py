@@ -19,7 +19,7 @@ import gguf
 import numpy as np
 
 from tests.support.servers import RangeServer
-from weightprint.formats.window import DTYPES
+from weightprint.formats.encodings.base import DTYPES
 
 POOL_VALUES = 4_194_301
 POOL_BLOCKS = 65_521

@@ -15,9 +15,9 @@ from prefect.settings import get_current_settings, temporary_settings
 from weightprint.errors import WeightprintError
 from weightprint.flows.indexing import run_request
 from weightprint.flows.server import require_api
-from weightprint.lineage.results import Indexed, Model
-from weightprint.pipeline.indexing import IndexRequest
-from weightprint.pipeline.running import Run
+from weightprint.pipeline.index.steps import IndexRequest
+from weightprint.pipeline.session import Session
+from weightprint.results import Indexed, Model
 from weightprint.store.store import Store
 
 # On a busy machine the embedded server overruns Prefect's own limit of 20 s.
@@ -27,7 +27,7 @@ RUN_LOGGERS = ("prefect.flow_runs", "prefect.task_runs")
 
 def index_as_flows(requests: Sequence[IndexRequest]) -> tuple[Indexed, list[WeightprintError]]:
     """One run of `index-model` for each request, on the embedded server if no API is set."""
-    run = Run(Store.open())
+    session = Session(Store.open())
     if get_current_settings().api.url:
         require_api()
     embedded = temporary_settings(
@@ -35,7 +35,7 @@ def index_as_flows(requests: Sequence[IndexRequest]) -> tuple[Indexed, list[Weig
         set_defaults={"server.ephemeral.startup_timeout_seconds": STARTUP_SECONDS},
     )
     with embedded, _as_a_command():
-        return run.index(requests, _index)
+        return session.index(requests, _index)
 
 
 def _index(request: IndexRequest) -> Model:

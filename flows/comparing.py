@@ -5,8 +5,8 @@ from prefect.runtime import flow_run
 
 from weightprint.flows.indexing import run_request
 from weightprint.flows.parameters import Text, load_blocks
-from weightprint.lineage.results import Pair
-from weightprint.pipeline.indexing import IndexRequest
+from weightprint.pipeline.index.steps import IndexRequest
+from weightprint.results import Pair
 from weightprint.tasks.artifacts import publish_pair
 from weightprint.tasks.naming import run_name
 from weightprint.tasks.runners import LOCAL

@@ -12,8 +12,8 @@ from weightprint.flows.parameters import (
     signature_withheld,
     with_signature,
 )
-from weightprint.lineage.results import Indexed
-from weightprint.pipeline.indexing import IndexRequest
+from weightprint.pipeline.index.steps import IndexRequest
+from weightprint.results import Indexed
 from weightprint.tasks.artifacts import publish_summary
 from weightprint.tasks.events import announce_model
 from weightprint.tasks.fanout import fingerprint_shards

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, WithJsonSchema
 
 from weightprint.blocks import SourceCredentials, WeightprintStore
 from weightprint.errors import UsageError
-from weightprint.sources.specs import public_form
+from weightprint.sources.spec import public_form
 
 
 def _listed(texts: str | Iterable[str] | None) -> list[str]:

@@ -5,9 +5,9 @@ from prefect import flow
 from weightprint.errors import SourceError
 from weightprint.flows.indexing import run_request
 from weightprint.flows.parameters import Text, Texts, load_blocks
-from weightprint.lineage.results import Model
-from weightprint.pipeline.indexing import IndexRequest
-from weightprint.pipeline.watching import Outcome
+from weightprint.pipeline.index.steps import IndexRequest
+from weightprint.pipeline.watch.recheck import Outcome
+from weightprint.results import Model
 from weightprint.tasks.artifacts import publish_outcomes
 from weightprint.tasks.failures import first_causes
 from weightprint.tasks.rechecks import list_sources, recheck_sources

@@ -11,7 +11,7 @@ from prefect import get_client
 from prefect.settings import get_current_settings, temporary_settings
 
 from weightprint.errors import UsageError
-from weightprint.sources.specs import public_form
+from weightprint.sources.spec import public_form
 
 LOOPBACK = "127.0.0.1"
 # Open dashboard tabs hold web sockets, which would otherwise keep the server from stopping.

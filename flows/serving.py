@@ -11,7 +11,7 @@ from prefect.settings import get_current_settings, temporary_settings
 from weightprint.flows.deployments import default_deployments
 from weightprint.flows.parameters import load_blocks
 from weightprint.flows.server import prefect_server
-from weightprint.sources.specs import public_form
+from weightprint.sources.spec import public_form
 from weightprint.store.store import Store
 from weightprint.tasks.runners import LOCAL, check_runner
 

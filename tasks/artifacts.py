@@ -7,12 +7,12 @@ from prefect import get_run_logger
 from prefect.artifacts import acreate_markdown_artifact
 
 from weightprint.blocks import WeightprintStore
-from weightprint.lineage.results import Lineage, Model, Pair
-from weightprint.pipeline.relations import compare_models, get_lineage
-from weightprint.pipeline.watching import Outcome
+from weightprint.pipeline.lineage import compare_models, get_lineage
+from weightprint.pipeline.watch.recheck import Outcome
 from weightprint.reports.markdown import index_markdown, pair_markdown
 from weightprint.reports.rechecks import HEADINGS, outcomes_markdown, outcomes_sentence
 from weightprint.reports.wording import printable
+from weightprint.results import Lineage, Model, Pair
 from weightprint.store.store import Store
 from weightprint.tasks.naming import artifact_key
 from weightprint.tasks.policy import open_store, step

@@ -8,8 +8,8 @@ from prefect.assets import Asset, AssetProperties, materialize
 from prefect.events import emit_event
 
 from weightprint.blocks import WeightprintStore
-from weightprint.lineage.results import Model, Pair
-from weightprint.pipeline.claiming import claims_around
+from weightprint.pipeline.claims import claims_around
+from weightprint.results import Model, Pair
 from weightprint.tasks.naming import asset_key
 from weightprint.tasks.policy import open_store
 

@@ -5,7 +5,7 @@ from functools import partial
 import anyio
 
 from weightprint.blocks import SourceCredentials, WeightprintStore
-from weightprint.pipeline.indexing import ModelPlan, ShardRef, ShardResult
+from weightprint.pipeline.index.steps import ModelPlan, ShardRef, ShardResult
 from weightprint.tasks.failures import as_one
 from weightprint.tasks.progress import published_progress
 from weightprint.tasks.runners import LOCAL, shard_runner

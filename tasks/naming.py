@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from weightprint.sources.specs import public_form
+from weightprint.sources.spec import public_form
 
 # Enough to recognise a model by in the dashboard's lists.
 LONGEST = 100

@@ -31,7 +31,7 @@ def step(
             task_run_name=run_name,
             retries=len(RETRY_DELAYS) if reads_source else 0,
             retry_delay_seconds=RETRY_DELAYS,
-            retry_condition_fn=_is_passing,
+            retry_condition_fn=_is_transient,
             # Prefect's cache is a pickle that goes stale when a file changes. The store resumes.
             cache_policy=NO_CACHE,
             persist_result=False,
@@ -40,7 +40,7 @@ def step(
     return decorate
 
 
-def _is_passing(task: Task[..., Any], run: TaskRun, state: State[Any]) -> bool:
+def _is_transient(task: Task[..., Any], run: TaskRun, state: State[Any]) -> bool:
     return isinstance(state.data, TransientSourceError)
 
 

@@ -10,7 +10,7 @@ from prefect import get_run_logger
 from prefect.artifacts import acreate_progress_artifact, aupdate_progress_artifact
 from rich.filesize import decimal
 
-from weightprint.pipeline.indexing import ModelPlan
+from weightprint.pipeline.index.steps import ModelPlan
 from weightprint.tasks.naming import artifact_key
 
 # About as often as the dashboard asks.

@@ -6,13 +6,12 @@ import anyio
 from prefect import get_run_logger
 
 from weightprint.blocks import SourceCredentials, WeightprintStore
-from weightprint.lineage.results import Model
-from weightprint.pipeline import watching
-from weightprint.pipeline.indexing import IndexRequest
-from weightprint.pipeline.unchanged import confirm_unchanged
-from weightprint.pipeline.watching import Indexer, Outcome, Rechecks
+from weightprint.pipeline.index.steps import IndexRequest
+from weightprint.pipeline.watch import recheck
+from weightprint.pipeline.watch.recheck import Indexer, Outcome, Rechecks, confirm_unchanged
 from weightprint.reports.wording import printable
-from weightprint.sources.specs import public_form
+from weightprint.results import Model
+from weightprint.sources.spec import public_form
 from weightprint.tasks.policy import open_store, reveal, step
 
 # A recheck mostly waits for headers. More at once would eat into the Hub's request quota.
@@ -28,7 +27,7 @@ async def list_sources(
     credentials: SourceCredentials | None = None,
 ) -> Rechecks:
     """Every catalogued source, then the new ones under the watch list and `watch`."""
-    return await watching.list_rechecks(
+    return await recheck.list_rechecks(
         open_store(store), reveal(credentials), force=force, watch=watch
     )
 
@@ -54,7 +53,7 @@ async def recheck_sources(
     async def work() -> None:
         for request in waiting:
             try:
-                outcomes.append(await watching.recheck(opened, request, secrets, index_if_changed))
+                outcomes.append(await recheck.recheck(opened, request, secrets, index_if_changed))
             except Exception as error:  # Whatever one model does, the others get their turn.
                 source = public_form(request.source)
                 log.exception("Rechecking %s failed", printable(source))

@@ -9,10 +9,11 @@ from anyio.to_thread import run_sync
 from prefect import get_run_logger
 
 from weightprint.blocks import SourceCredentials, WeightprintStore
-from weightprint.lineage.results import Model, Pair
-from weightprint.pipeline import indexing, relations, resolving
-from weightprint.pipeline.indexing import IndexRequest, ModelPlan, ShardRef, ShardResult
+from weightprint.pipeline import lineage, resolve
+from weightprint.pipeline.index import steps
+from weightprint.pipeline.index.steps import IndexRequest, ModelPlan, ShardRef, ShardResult
 from weightprint.reports.wording import printable
+from weightprint.results import Model, Pair
 from weightprint.tasks.naming import run_name
 from weightprint.tasks.policy import open_store, reveal, step
 
@@ -25,7 +26,7 @@ async def plan_model(
     credentials: SourceCredentials | None = None,
 ) -> ModelPlan:
     """Read the headers and plan each shard. No weights are read."""
-    return await indexing.plan_model(open_store(store), request, reveal(credentials))
+    return await steps.plan_model(open_store(store), request, reveal(credentials))
 
 
 @step(
@@ -40,7 +41,7 @@ async def fingerprint_shard(
     on_bytes: Callable[[int], object] | None = None,
 ) -> ShardResult:
     """Fingerprint one shard of a plan, unless an earlier run did."""
-    return await indexing.fingerprint_shard(open_store(store), shard, reveal(credentials), on_bytes)
+    return await steps.fingerprint_shard(open_store(store), shard, reveal(credentials), on_bytes)
 
 
 @step(reads_source=True)
@@ -52,7 +53,7 @@ async def merge_shards(
     credentials: SourceCredentials | None = None,
 ) -> Model:
     """Record the model, if every shard is there and no file has changed since the plan."""
-    model = await indexing.merge_shards(open_store(store), plan, results, reveal(credentials))
+    model = await steps.merge_shards(open_store(store), plan, results, reveal(credentials))
     for warning in model.warnings:
         get_run_logger().warning("%s", printable(f"{model.name}: {warning}"))
     return model
@@ -62,8 +63,8 @@ async def merge_shards(
 async def record_lineage(model: Model, *, store: WeightprintStore | None = None) -> list[Pair]:
     """Find a model's relatives in the catalogue, and return its pairs."""
     opened = open_store(store)
-    await run_sync(relations.record_lineage, opened, model.name)
-    return await run_sync(relations.pairs_of, opened, [model.name])
+    await run_sync(lineage.record_lineage, opened, model.name)
+    return await run_sync(lineage.pairs_of, opened, [model.name])
 
 
 @step(reads_source=True)
@@ -74,10 +75,10 @@ async def find_model(
     credentials: SourceCredentials | None = None,
 ) -> str | IndexRequest:
     """The catalogue's name for a model or, for a source, the request that indexes it."""
-    return await resolving.find_model(open_store(store), model, reveal(credentials))
+    return await resolve.find_model(open_store(store), model, reveal(credentials))
 
 
 @step()
 async def compare_pair(a: str, b: str, *, store: WeightprintStore | None = None) -> Pair:
     """Two catalogued models, compared in full."""
-    return await run_sync(relations.compare_models, open_store(store), a, b)
+    return await run_sync(lineage.compare_models, open_store(store), a, b)

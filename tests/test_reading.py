@@ -10,7 +10,7 @@ from tests.support.checkpoints import LLAMA_KEYS, converted, write_gguf
 from tests.support.models import llama, save
 from tests.support.packing import packed
 from weightprint import FormatError, UsageError, open_checkpoint
-from weightprint.formats import reads
+from weightprint.formats.encodings import rows
 
 MODEL = llama(layers=1)
 QUERY = "model.layers.0.self_attn.q_proj.weight"
@@ -25,7 +25,7 @@ ODD = {
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(reads, "CHUNK_VALUES", 700)
+    monkeypatch.setattr(rows, "CHUNK_VALUES", 700)
 
 
 def test_tensors_are_listed_and_loaded_as_they_were_saved(tmp_path):

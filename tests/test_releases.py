@@ -14,9 +14,8 @@ from typer.main import get_command
 import weightprint
 from tests.support.command import document
 from tests.support.models import llama, save, tuned
-from weightprint import flows, tasks
+from weightprint import flows, results, tasks
 from weightprint.cli import app
-from weightprint.lineage import results
 
 DATA = Path(__file__).with_name("data")
 RECORD = DATA / "interface.txt"

@@ -11,7 +11,7 @@ from benchmarks.accuracy.cases import INSTRUCT, SST2
 from benchmarks.accuracy.shelf import Recipe, Shelf
 from benchmarks.accuracy.subjects import PUBLIC
 from weightprint import Lineage, Merge, Pair, Settings
-from weightprint.store import upkeep
+from weightprint.store import maintenance
 from weightprint.store.store import Store
 
 
@@ -55,7 +55,7 @@ class Catalogue:
         return weightprint.index(*map(self.shelf.folder, recipes), settings=self.settings).pairs
 
     def remove(self, recipe: Recipe) -> None:
-        upkeep.remove(Store.open(self.settings), [recipe.name])
+        maintenance.remove(Store.open(self.settings), [recipe.name])
 
     def probe(self, recipe: Recipe) -> dict[str, Pair]:
         """What `index` finds, by the other model's name. The catalogue is left as it was."""

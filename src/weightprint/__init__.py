@@ -31,9 +31,11 @@ if TYPE_CHECKING:
         UsageError,
         WeightprintError,
     )
+    from weightprint.formats.checkpoint.tensors import TensorInfo
     from weightprint.formats.inspection import Inspection
-    from weightprint.formats.tensors import TensorInfo
-    from weightprint.lineage.results import (
+    from weightprint.reading import CheckpointReader, open_checkpoint
+    from weightprint.reports.json import to_json
+    from weightprint.results import (
         Claim,
         Diff,
         Edge,
@@ -45,8 +47,6 @@ if TYPE_CHECKING:
         Pair,
         Verification,
     )
-    from weightprint.reading import CheckpointReader, open_checkpoint
-    from weightprint.reports.documents import to_json
     from weightprint.settings import Settings
     from weightprint.sources.credentials import Credentials
 
@@ -93,8 +93,8 @@ __all__ = [
 # Where the names above live, the cheapest to import first.
 _HOMES = (
     "errors",
-    "lineage.results",
-    "reports.documents",
+    "results",
+    "reports.json",
     "sources.credentials",
     "settings",
     "api",

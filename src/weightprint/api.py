@@ -13,10 +13,15 @@ import os
 from collections.abc import Iterable
 from typing import TypeAlias
 
+from weightprint.base17.compare import are_bgz7, compare_bgz7
 from weightprint.errors import UsageError
 from weightprint.formats.inspection import Inspection, inspect_source
 from weightprint.formats.selection import Selection
-from weightprint.lineage.results import (
+from weightprint.lineage.diff.shifts import revise
+from weightprint.pipeline import lineage
+from weightprint.pipeline.index.steps import IndexRequest, Progress
+from weightprint.pipeline.session import Session, spec_of, wait_for
+from weightprint.results import (
     Diff,
     Identification,
     Indexed,
@@ -27,14 +32,9 @@ from weightprint.lineage.results import (
     Pair,
     Verification,
 )
-from weightprint.lineage.shifts import revise
-from weightprint.pipeline import relations
-from weightprint.pipeline.bgz7_pairs import are_bgz7, compare_bgz7
-from weightprint.pipeline.indexing import IndexRequest, Progress
-from weightprint.pipeline.running import Run, spec_of, wait_for
 from weightprint.settings import Settings
 from weightprint.sources.credentials import Credentials
-from weightprint.sources.opening import open_source
+from weightprint.sources.resolve import open_source
 from weightprint.store.records import IndexOptions
 from weightprint.store.store import Store
 
@@ -79,7 +79,7 @@ def index(
         sha256=sha256,
     )
     requests = IndexRequest.for_each(list(map(spec_of, sources)), options, name=name, force=force)
-    indexed, failures = Run(Store.open(settings), credentials, progress).index(requests)
+    indexed, failures = Session(Store.open(settings), credentials, progress).index(requests)
     if failures:
         first, *others = failures
         for other in others:
@@ -107,9 +107,9 @@ def compare(
         raise UsageError(f"The shift threshold must be a drift of 0 or more: {shift_threshold}")
     if are_bgz7(*(files := (spec_of(a), spec_of(b)))):
         return wait_for(lambda: compare_bgz7(*files, credentials, settings, shift_threshold))
-    run = Run(Store.open(settings), credentials, progress)
-    names = run.resolve(a), run.resolve(b)
-    return relations.compare_models(run.store, *names, shift_threshold=shift_threshold)
+    session = Session(Store.open(settings), credentials, progress)
+    names = session.resolve(a), session.resolve(b)
+    return lineage.compare_models(session.store, *names, shift_threshold=shift_threshold)
 
 
 def get_lineage(
@@ -120,8 +120,8 @@ def get_lineage(
     progress: Progress | None = None,
 ) -> Lineage:
     """The catalogue's families, or that of one model."""
-    run = Run(Store.open(settings), credentials, progress)
-    return relations.get_lineage(run.store, None if model is None else run.resolve(model))
+    session = Session(Store.open(settings), credentials, progress)
+    return lineage.get_lineage(session.store, None if model is None else session.resolve(model))
 
 
 def list_models(*, all_versions: bool = False, settings: Settings | None = None) -> list[Model]:
@@ -133,10 +133,10 @@ def identify(
     source: Spec, *, settings: Settings | None = None, credentials: Credentials | None = None
 ) -> Identification:
     """A checkpoint's nearest relatives in the catalogue, from a small sample. Stores nothing."""
-    from weightprint.pipeline import identifying
+    from weightprint.pipeline.identify import identify_source
 
     store = Store.open(settings)
-    return wait_for(lambda: identifying.identify(store, spec_of(source), credentials))
+    return wait_for(lambda: identify_source(store, spec_of(source), credentials))
 
 
 def inspect(
@@ -167,14 +167,14 @@ def decompose(
     progress: Progress | None = None,
 ) -> Merge:
     """A model as a weighted sum of the given parents, overall and by layer."""
-    from weightprint.lineage import merges
+    from weightprint.lineage.tree import merges
 
-    run = Run(Store.open(settings), credentials, progress)
-    name, *names = map(run.resolve, (model, *parents))
+    session = Session(Store.open(settings), credentials, progress)
+    name, *names = map(session.resolve, (model, *parents))
     if not names or len({name, *names}) <= len(names):
         raise UsageError(f"Give one or more parents of {name}, each once, and not itself.")
-    fingerprints = {parent: run.store.fingerprint(parent) for parent in names}
-    return merges.decompose(name, run.store.fingerprint(name), fingerprints)
+    fingerprints = {parent: session.store.fingerprint(parent) for parent in names}
+    return merges.decompose(name, session.store.fingerprint(name), fingerprints)
 
 
 def diff(
@@ -220,11 +220,11 @@ def verify(
         expect: Pass only if the pair is of this kind.
         exact: Also read both, and hold every value against the rounding of its storage type.
     """
-    from weightprint.pipeline import verifying
+    from weightprint.pipeline.verify import gate
 
-    run = Run(Store.open(settings), credentials, progress)
+    session = Session(Store.open(settings), credentials, progress)
     parent = None if base is None else spec_of(base)
-    return verifying.verify(run, spec_of(model), parent, expect, exact)
+    return gate.verify(session, spec_of(model), parent, expect, exact)
 
 
 def _globs(globs: Globs) -> tuple[str, ...]:

@@ -15,20 +15,20 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from numpy.typing import NDArray
 
 from weightprint.errors import FormatError, UsageError, first_few
-from weightprint.formats import decoding
-from weightprint.formats.checkpoint import read_checkpoint
-from weightprint.formats.logical import Matrix
-from weightprint.formats.reads import is_plain, read_logical_rows
+from weightprint.formats import encodings
+from weightprint.formats.checkpoint.reader import read_checkpoint
+from weightprint.formats.checkpoint.tensors import Tensor, TensorInfo, tensors_of
+from weightprint.formats.encodings.base import DTYPES
+from weightprint.formats.encodings.rows import is_plain, read_logical_rows
+from weightprint.formats.model import Matrix
 from weightprint.formats.roles import roles_of
 from weightprint.formats.selection import Names
-from weightprint.formats.tensors import Tensor, TensorInfo, tensors_of
-from weightprint.formats.window import DTYPES
-from weightprint.pipeline.running import spec_of
+from weightprint.pipeline.session import spec_of
 from weightprint.settings import Settings
 from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.memory import MemorySource
-from weightprint.sources.opening import open_source
+from weightprint.sources.resolve import open_source
 
 Bytes = bytes | bytearray | memoryview
 Output = Literal["float32", "stored"]
@@ -159,7 +159,7 @@ class CheckpointReader:
         _check_choice("dtype", dtype, ("float32", "stored"))
         info, matrices = tensor.info, tensor.matrices
         if required is not None and required.upper() not in ("ANY", info.dtype):
-            _check_choice("require_dtype", required.upper(), sorted({*DTYPES, *decoding.DECODERS}))
+            _check_choice("require_dtype", required.upper(), sorted({*DTYPES, *encodings.DECODERS}))
             raise self._error(f"{info.name} is {info.dtype}, and {required} is required.")
         if not matrices and (all(info.shape) or info.dtype not in DTYPES):
             raise self._error(f"{info.name} cannot be read: {tensor.skipped}.")

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from tests.support.matrices import assert_near_lines, assert_same_lines, matrix_of, normal, streamed
 from weightprint.errors import FormatError
-from weightprint.fingerprint import compiled
-from weightprint.fingerprint.fused import BLOCKS
-from weightprint.fingerprint.memory import fingerprint_arrays
-from weightprint.fingerprint.oracle import project_rows
+from weightprint.fingerprint.arrays import fingerprint_arrays
+from weightprint.fingerprint.kernel import jit
+from weightprint.fingerprint.kernel.dequantize import BLOCKS
+from weightprint.fingerprint.kernel.reference import project_rows
 from weightprint.fingerprint.projection import fold, keys, signs
-from weightprint.formats import decoding
-from weightprint.formats.logical import Encoding, Matrix, Span
+from weightprint.formats import encodings
+from weightprint.formats.model import Encoding, Matrix, Span
 
 pytestmark = pytest.mark.anyio
 BF16 = ml_dtypes.bfloat16
@@ -69,7 +69,7 @@ def test_the_digest_is_the_signs_of_the_folded_unit_sketches():
     values = normal(9000, 20)
     rows = project_rows(values)
     expected = np.packbits(fold(rows.sketches / rows.norms[:, None]) > 0)
-    assert summary(values).digest == expected.tobytes().hex()
+    assert summary(values).simhash == expected.tobytes().hex()
 
 
 @pytest.mark.parametrize("narrow", [BF16, np.float16])
@@ -113,7 +113,7 @@ def test_huge_and_tiny_values_scale_the_result(scale):
     plain, scaled = of(values), of(values * np.float32(scale))
     assert scaled.tensors["w"].norm / scale == pytest.approx(plain.tensors["w"].norm)
     assert scaled.tensors["w"].kurtosis == pytest.approx(plain.tensors["w"].kurtosis)
-    assert scaled.tensors["w"].digest == plain.tensors["w"].digest
+    assert scaled.tensors["w"].simhash == plain.tensors["w"].simhash
     for side in ("rows", "columns"):
         found, expected = getattr(scaled, side)("w"), getattr(plain, side)("w")
         np.testing.assert_allclose(found.sketches / scale, expected.sketches, atol=1e-5)
@@ -160,7 +160,7 @@ async def test_allowed_nonfinite_values_count_as_zero_but_change_the_hash(shape)
         fingerprint = await streamed(array.tobytes(), [matrix_of("w", array)], allow_nonfinite=True)
         found.append(fingerprint.tensors["w"])
     assert [tensor.nonfinite for tensor in found] == [0, 2, 2, 2, 2]
-    assert len({(tensor.norm, tensor.digest) for tensor in found}) == 1
+    assert len({(tensor.norm, tensor.simhash) for tensor in found}) == 1
     assert len({tensor.hash for tensor in found}) == 4
 
 
@@ -212,7 +212,7 @@ async def test_block_types_agree_with_gguf_bit_for_bit(kind):
     matrix, blocks, values = random_blocks(kind)
     found = await streamed(blocks.tobytes(), [matrix])
     assert_same_sums(found, of(values))
-    noise = decoding.rounding_noise(matrix, 0, matrix.rows, [blocks.ravel()])
+    noise = encodings.rounding_noise(matrix, 0, matrix.rows, [blocks.ravel()])
     np.testing.assert_allclose(found.rows("w").noise, noise, rtol=1e-5)
     for total in (found.tensors["w"].noise, np.linalg.norm(found.columns("w").noise)):
         assert total == pytest.approx(np.linalg.norm(noise), rel=1e-5)
@@ -248,7 +248,7 @@ values = (mix(np.arange(8300 * 37, dtype=np.uint64)) % 2001).astype("f4") / 1000
 found = fingerprint_arrays({"w": values.astype("f2").reshape(-1, 37), "v": values[:9]})
 lines = found.rows("w"), found.columns("w")
 stored = b"".join(a.tobytes() for l in lines for a in (l.sketches, l.norms, l.hashes))
-print(found.id, found.tensors["w"].digest, hashlib.sha256(stored).hexdigest()[:16])
+print(found.id, found.tensors["w"].simhash, hashlib.sha256(stored).hexdigest()[:16])
 """
 
 
@@ -271,6 +271,6 @@ def test_the_signs_and_keys_are_pinned():
 
 def test_the_kernel_compiles_where_no_cache_can_be_written(monkeypatch):
     monkeypatch.setattr("numba.core.caching.CacheImpl._locator_classes", [])
-    monkeypatch.setattr(compiled, "packer", compiled.packer.__wrapped__)
+    monkeypatch.setattr(jit, "packer", jit.packer.__wrapped__)
     values = normal(5, 5)
     assert summary(values).norm == pytest.approx(np.linalg.norm(values))

@@ -10,7 +10,7 @@ from tests.support.models import llama, save, tuned
 from tests.support.servers import RangeServer, free_port
 from tests.support.service import WEIGHTPRINT, background, eventually, run_command
 from weightprint.cli import run
-from weightprint.reports.documents import to_json
+from weightprint.reports.json import to_json
 from weightprint.settings import Settings
 
 pytestmark = pytest.mark.server

@@ -13,7 +13,7 @@ from tests.support.servers import RangeServer
 from weightprint.blocks import SourceCredentials, WeightprintStore
 from weightprint.errors import FormatError, SourceNotFoundError, TransientSourceError, UsageError
 from weightprint.flows import compare_models, index_model
-from weightprint.pipeline import indexing
+from weightprint.pipeline.index import steps
 from weightprint.settings import Settings
 from weightprint.tasks import IndexRequest
 
@@ -98,14 +98,14 @@ def test_prefect_stores_no_result_and_no_pickle(api, tmp_path):
 
 
 def test_a_passing_fault_is_retried(api, tmp_path, monkeypatch):
-    faults, read_shard = [TransientSourceError("The server is restarting.")], indexing.read_shard
+    faults, read_shard = [TransientSourceError("The server is restarting.")], steps.read_shard
 
     async def flaky(*arguments):
         if faults:
             raise faults.pop()
         return await read_shard(*arguments)
 
-    monkeypatch.setattr(indexing, "read_shard", flaky)
+    monkeypatch.setattr(steps, "read_shard", flaky)
     folder = save(tmp_path / "model", llama())
 
     index(folder)

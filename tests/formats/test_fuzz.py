@@ -15,10 +15,10 @@ import safetensors.numpy
 
 from tests.support.checkpoints import LLAMA_KEYS, raw_safetensors, write_gguf
 from weightprint.errors import WeightprintError
-from weightprint.formats.checkpoint import read_checkpoint
-from weightprint.formats.decoding import logical_order
-from weightprint.formats.reads import read_rows
-from weightprint.formats.vocabulary import read_tokens
+from weightprint.formats.checkpoint.reader import read_checkpoint
+from weightprint.formats.checkpoint.vocabulary import read_tokens
+from weightprint.formats.encodings import logical_order
+from weightprint.formats.encodings.rows import read_rows
 from weightprint.sources.memory import MemorySource
 
 SPARE_MEMORY = 200 << 20

@@ -1,7 +1,7 @@
 import pytest
 
 from weightprint.lineage.claims import judge
-from weightprint.lineage.results import Pair
+from weightprint.results import Pair
 
 
 @pytest.mark.parametrize(

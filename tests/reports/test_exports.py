@@ -18,8 +18,8 @@ from huggingface_hub import ModelCard
 
 from tests.support.results import catalogue, model, related
 from weightprint.errors import MissingExtraError, SourceError, UsageError
-from weightprint.lineage.results import Claim, Lineage
 from weightprint.reports.exports import export, send
+from weightprint.results import Claim, Lineage
 
 PARENTS = {"chat": ["base"], "code": ["base"], "chat-q4": ["chat"], "merged": ["chat", "code"]}
 EMPTY = Lineage(models=(), pairs=(), tree=())
@@ -129,7 +129,7 @@ def test_a_refusal_is_told_without_the_password():
 
 @pytest.mark.parametrize("name", ["cyclonedx", "openlineage"])
 def test_a_missing_extra_names_the_install_command(name, monkeypatch):
-    monkeypatch.delitem(sys.modules, f"weightprint.reports.{name}", raising=False)
+    monkeypatch.delitem(sys.modules, f"weightprint.reports.exports.{name}", raising=False)
     for module in [name, *(module for module in sys.modules if module.startswith(f"{name}."))]:
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(MissingExtraError, match=rf"pip install 'prefect-weightprint\[{name}\]'"):

@@ -6,8 +6,8 @@ from dataclasses import replace
 from PIL import Image
 
 from tests.support.results import catalogue, crowd, detailed
-from weightprint.lineage.results import Pair, SkippedTensor
 from weightprint.reports.markdown import index_markdown, pair_markdown
+from weightprint.results import Pair, SkippedTensor
 
 
 def test_a_pair_shows_its_family_a_heat_map_and_the_diff():

@@ -20,7 +20,11 @@ from markdown_it import MarkdownIt
 
 from tests.support.browser import browser_page, needs_chromium
 from tests.support.results import detailed, model, related, screen
-from weightprint.lineage.results import (
+from weightprint.reports import markdown
+from weightprint.reports.exports import export
+from weightprint.reports.html import pages
+from weightprint.reports.terminal import views
+from weightprint.results import (
     Claim,
     Edge,
     Identification,
@@ -31,8 +35,6 @@ from weightprint.lineage.results import (
     RowChange,
     SkippedTensor,
 )
-from weightprint.reports import markdown, pages, terminal
-from weightprint.reports.exports import export
 
 # Each name, and how it is shown.
 NAMES = {
@@ -97,10 +99,10 @@ def assert_all_shown(text):
 @pytest.mark.parametrize(
     "view",
     [
-        terminal.pair_view(replace(PAIR, diff=None)),
-        terminal.lineage_view(LINEAGE),
-        terminal.indexed_view(LINEAGE.models, LINEAGE.pairs),
-        terminal.merge_view(
+        views.pair_view(replace(PAIR, diff=None)),
+        views.lineage_view(LINEAGE),
+        views.indexed_view(LINEAGE.models, LINEAGE.pairs),
+        views.merge_view(
             Merge(
                 model=ALL,
                 weights=dict.fromkeys(NAMES, 0.1),
@@ -109,7 +111,7 @@ def assert_all_shown(text):
                 layers=(LayerMix(stack=ALL, layer=0, weights={}, residual=0),),
             )
         ),
-        terminal.identification_view(
+        views.identification_view(
             Identification(matches=tuple(Match(name=n, similarity=1) for n in NAMES), bytes_read=1)
         ),
     ],
@@ -119,7 +121,7 @@ def test_in_the_terminal(view):
 
 
 def test_in_the_terminal_heat_map():
-    assert not ACTING.search(screen(terminal.pair_view(PAIR)))
+    assert not ACTING.search(screen(views.pair_view(PAIR)))
 
 
 def test_in_markdown():

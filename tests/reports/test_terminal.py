@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from tests.support.results import catalogue, crowd, detailed, model, related, screen, shift
-from weightprint.lineage.results import Edge, Lineage, Merge, Pair
-from weightprint.reports import terminal
+from weightprint.reports.terminal import views
+from weightprint.results import Edge, Lineage, Merge, Pair
 
 
 def with_cells(pair, cells):
@@ -32,14 +32,14 @@ def with_cells(pair, cells):
     ],
 )
 def test_a_pair_fits_one_screen_with_its_verdict_first(pair):
-    lines = screen(terminal.pair_view(pair)).splitlines()
+    lines = screen(views.pair_view(pair)).splitlines()
     assert len(lines) < 24
     assert lines[0].startswith(pair.verdict)
 
 
 def test_the_heat_map_shows_one_edited_layer_among_hundreds_without_colour():
     cells = [shift("", n, p, 0.1 * (n == 199 and p == "k")) for n in range(200) for p in "qk"]
-    shown = screen(terminal.pair_view(with_cells(detailed(), cells)))
+    shown = screen(views.pair_view(with_cells(detailed(), cells)))
     assert f"  Q         {'·' * 67}\n  K         {'·' * 66}█\n" in shown
     assert "peak 0.1 in K of layer 199" in shown
 
@@ -48,23 +48,23 @@ def test_one_outlier_does_not_flatten_the_heat_map():
     cells = [shift("", n, "q", 0.01 + n / 1000 if n else 50) for n in range(60)]
     [row] = [
         line
-        for line in screen(terminal.pair_view(with_cells(detailed(), cells))).splitlines()
+        for line in screen(views.pair_view(with_cells(detailed(), cells))).splitlines()
         if line.startswith("  Q")
     ]
     assert set("▁▂▃▄▅▆▇█") <= set(row)
 
 
 def test_a_terminal_without_unicode_gets_digits():
-    assert "12345678" in screen(terminal.pair_view(detailed()), encoding="ascii")
+    assert "12345678" in screen(views.pair_view(detailed()), encoding="ascii")
 
 
 @pytest.mark.parametrize(("upstream", "words"), [("a", "B was trained"), ("b", "A was trained")])
 def test_the_verdict_names_the_descendant_first(upstream, words):
-    assert words in screen(terminal.pair_view(detailed(upstream=upstream)))
+    assert words in screen(views.pair_view(detailed(upstream=upstream)))
 
 
 def test_lineage_shows_merges_indirect_edges_peers_and_claims():
-    assert screen(terminal.lineage_view(catalogue())).splitlines()[:24] == [
+    assert screen(views.lineage_view(catalogue())).splitlines()[:24] == [
         "Family of 6",
         "└── base",
         "    ├── chat",
@@ -93,7 +93,7 @@ def test_lineage_shows_merges_indirect_edges_peers_and_claims():
 
 
 def test_a_long_chain_of_checkpoints_keeps_every_name_and_parent():
-    shown = screen(terminal.lineage_view(crowd(1000, 1000, children=1)), width=120)
+    shown = screen(views.lineage_view(crowd(1000, 1000, children=1)), width=120)
     assert shown.count("── org/model-") == 1000
     assert "from org/model-0998: modified" in shown
 
@@ -104,7 +104,7 @@ def test_copies_under_one_parent_are_still_shown_as_identical():
         pairs=(related("p", "x"), related("p", "y"), related("x", "y", 0.0, kind="identical")),
         tree=tuple(Edge(parent="p", child=child, direct=True) for child in "xy"),
     )
-    assert "relative of x: identical" in screen(terminal.lineage_view(lineage))
+    assert "relative of x: identical" in screen(views.lineage_view(lineage))
 
 
 def test_new_pairs_take_a_line_each_with_an_arrow_only_from_a_known_ancestor():
@@ -113,7 +113,7 @@ def test_new_pairs_take_a_line_each_with_an_arrow_only_from_a_known_ancestor():
         related("chat", "code", 0.2, upstream=None),
         Pair(a="chat", b="blob", verdict="inconclusive"),
     ]
-    lines = screen(terminal.indexed_view([model("chat")], pairs)).splitlines()
+    lines = screen(views.indexed_view([model("chat")], pairs)).splitlines()
     assert [line.split() for line in lines[-4:-1]] == [
         ["base", "->", "chat", "modified", "0.05"],
         ["chat", "code", "modified", "0.2"],
@@ -123,18 +123,19 @@ def test_new_pairs_take_a_line_each_with_an_arrow_only_from_a_known_ancestor():
 
 def test_a_merge_that_its_parents_do_not_explain_says_so_first():
     merge = Merge(model="m", weights={"p": 0.5}, residual=0.4, explained=False)
-    assert screen(terminal.merge_view(merge)).startswith("These parents do not explain m")
+    assert screen(views.merge_view(merge)).startswith("These parents do not explain m")
 
 
 def test_an_empty_catalogue_says_how_to_fill_it():
     empty = Lineage(models=(), pairs=(), tree=())
-    for view in (terminal.lineage_view(empty), terminal.models_view([])):
+    for view in (views.lineage_view(empty), views.models_view([])):
         assert "weightprint index" in screen(view)
 
 
 def test_the_text_reports_import_nothing_heavy():
     code = (
-        "import sys; from weightprint.reports import documents, exports, markdown, terminal;"
+        "import sys; from weightprint.reports import exports, json, markdown;"
+        "import weightprint.reports.terminal.views;"
         "print(*{'numpy', 'matplotlib', 'jinja2'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []

@@ -3,18 +3,18 @@ from dataclasses import replace
 
 import pytest
 
-from weightprint.sources import patience
+from weightprint.sources import retries
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(patience, "FIRST_PAUSE", 1e-6)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 1e-6)
 
 
 @pytest.fixture
 def short_timeouts(monkeypatch):
     for name in ("FIRST_CONTACT", "OPENING", "READING"):
-        monkeypatch.setattr(patience, name, replace(getattr(patience, name), timeouts=(0.3,) * 3))
+        monkeypatch.setattr(retries, name, replace(getattr(retries, name), timeouts=(0.3,) * 3))
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import pytest
 from tests.support.servers import Faults, HubServer
 from weightprint.errors import AccessDeniedError, SourceNotFoundError
 from weightprint.sources.credentials import Credentials
-from weightprint.sources.opening import open_source
+from weightprint.sources.resolve import open_source
 
 pytestmark = pytest.mark.anyio
 

@@ -15,10 +15,10 @@ from weightprint.errors import (
     SourceNotFoundError,
     UsageError,
 )
-from weightprint.sources import listing
+from weightprint.sources import folders
 from weightprint.sources.local import LocalFile
 from weightprint.sources.memory import MemorySource
-from weightprint.sources.opening import open_source
+from weightprint.sources.resolve import open_source
 
 pytestmark = pytest.mark.anyio
 
@@ -121,7 +121,7 @@ async def test_listing_skips_hidden_folders_and_is_bounded(folder, monkeypatch):
         (folder / name).touch()
     async with open_source(str(folder)) as source:
         assert await source.names() == ["config.json", "model.safetensors", "unet/b"]
-        monkeypatch.setattr(listing, "MAX_ENTRIES", 3)
+        monkeypatch.setattr(folders, "MAX_ENTRIES", 3)
         with pytest.raises(SourceError, match="more than 3 files"):
             await source.names()
 
@@ -182,6 +182,6 @@ async def test_memory_source():
 
 
 def test_local_sources_import_no_network_library():
-    code = "import sys, weightprint.sources.opening; print(*sys.modules)"
+    code = "import sys, weightprint.sources.resolve; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"httpx", "huggingface_hub", "fsspec"} & set(modules)

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 
-from weightprint.lineage.results import Pair
+from weightprint.results import Pair
 from weightprint.store.records import dump, load
 
 

@@ -7,13 +7,13 @@ import anyio
 import gguf
 import numpy as np
 
-from weightprint.formats.checkpoint import read_checkpoint
-from weightprint.formats.decoding import logical_order
-from weightprint.formats.headers import read_header
-from weightprint.formats.reads import read_rows
+from weightprint.formats.checkpoint.reader import read_checkpoint
+from weightprint.formats.containers import read_header
+from weightprint.formats.encodings import logical_order
+from weightprint.formats.encodings.rows import read_rows
 from weightprint.formats.selection import Selection
 from weightprint.sources.memory import MemorySource
-from weightprint.sources.opening import open_source
+from weightprint.sources.resolve import open_source
 
 LLAMA_KEYS = {"llama.attention.head_count": 4, "llama.attention.head_count_kv": 2}
 

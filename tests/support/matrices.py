@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from weightprint.fingerprint.memory import KINDS
-from weightprint.fingerprint.stored import StoredFingerprint
-from weightprint.fingerprint.stream import fingerprint_matrices
-from weightprint.formats.logical import Encoding, Matrix, Span
+from weightprint.fingerprint.arrays import KINDS
+from weightprint.fingerprint.storage.reader import StoredFingerprint
+from weightprint.fingerprint.stream.loop import fingerprint_matrices
+from weightprint.formats.model import Encoding, Matrix, Span
 from weightprint.sources.memory import MemorySource
 
 

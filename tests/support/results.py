@@ -5,7 +5,7 @@ import random
 
 from rich.console import Console
 
-from weightprint.lineage.results import (
+from weightprint.results import (
     Claim,
     Diff,
     Edge,

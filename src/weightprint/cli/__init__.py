@@ -9,16 +9,7 @@ from typing import Annotated
 
 import typer
 
-from weightprint.cli import (
-    base17,
-    comparing,
-    indexing,
-    inspecting,
-    reporting,
-    serve,
-    upkeep,
-    verifying,
-)
+from weightprint.cli import bgz7, compare, index, inspect, maintenance, report, serve, verify
 from weightprint.cli.output import BAD_INPUT, Warnings, tell
 from weightprint.errors import WeightprintError, first_error
 
@@ -30,21 +21,21 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-app.command()(indexing.index)
-app.command()(comparing.compare)
-app.command()(comparing.lineage)
-app.command()(indexing.identify)
-app.command()(comparing.decompose)
-app.command(context_settings={"ignore_unknown_options": True})(comparing.diff)
-app.command()(verifying.verify)
-app.command()(inspecting.inspect)
-app.command()(base17.bgz7)
-app.command()(reporting.report)
-app.command()(reporting.export)
-app.command("list")(upkeep.list_models)
-app.command()(upkeep.remove)
-app.command()(upkeep.prune)
-app.command()(upkeep.check)
+app.command()(index.index)
+app.command()(compare.compare)
+app.command()(compare.lineage)
+app.command()(index.identify)
+app.command()(compare.decompose)
+app.command(context_settings={"ignore_unknown_options": True})(compare.diff)
+app.command()(verify.verify)
+app.command()(inspect.inspect)
+app.command()(bgz7.bgz7)
+app.command()(report.report)
+app.command()(report.export)
+app.command("list")(maintenance.list_models)
+app.command()(maintenance.remove)
+app.command()(maintenance.prune)
+app.command()(maintenance.check)
 app.command()(serve.serve)
 
 

@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from weightprint.reports.documents import to_json
+from weightprint.reports.json import to_json
 from weightprint.reports.wording import printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from weightprint.pipeline.indexing import Progress
+    from weightprint.pipeline.index.steps import Progress
 
 MISMATCH = 1
 BAD_INPUT = 2

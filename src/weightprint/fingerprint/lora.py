@@ -11,17 +11,17 @@ from dataclasses import replace
 import numpy as np
 
 from weightprint.fingerprint import kernel
-from weightprint.fingerprint.manifest import Entry
+from weightprint.fingerprint.kernel.schedule import schedule_range
 from weightprint.fingerprint.model import Fingerprint, Lines
-from weightprint.fingerprint.parts import PartWriter
 from weightprint.fingerprint.projection import BINS, HASH_DIGITS, fold, keys, line_hashes, words
-from weightprint.fingerprint.schedule import schedule_range
-from weightprint.formats.window import Floats
+from weightprint.fingerprint.storage.manifest import TensorEntry
+from weightprint.fingerprint.storage.parts import PartWriter
+from weightprint.formats.encodings.base import Floats
 
 
 def add_product(
     writer: PartWriter, base: Fingerprint, name: str, left: Floats, right: Floats
-) -> Entry:
+) -> TensorEntry:
     """Write the lines of the matrix `name` plus `left @ right`."""
     summary, rows, columns = base.tensors[name], base.rows(name), base.columns(name)
     changes = _product_rows(left, right), _product_rows(right.T, left.T)
@@ -30,7 +30,7 @@ def add_product(
     inner = np.mean(
         [np.vdot(a.sketches, b.sketches) for a, b in zip((rows, columns), changes, strict=True)]
     )
-    energy, digest = _write_sum(writer, rows, changes[0], float(inner))
+    squared_norm, simhash = _write_sum(writer, rows, changes[0], float(inner))
     _write_sum(writer, columns, changes[1], float(inner))
     writer.append("noise", rows.noise)
     content = b"".join([summary.hash.encode(), words(left).tobytes(), words(right).tobytes()])
@@ -38,11 +38,11 @@ def add_product(
     summary = replace(
         summary,
         hash=hashlib.sha256(content).hexdigest()[:HASH_DIGITS],
-        norm=math.sqrt(energy),
+        norm=math.sqrt(squared_norm),
         mean=summary.mean + shift,
-        digest=digest,
+        simhash=simhash,
     )
-    return Entry(summary, start, noise_start)
+    return TensorEntry(summary, start, noise_start)
 
 
 def _product_rows(left: Floats, right: Floats) -> Lines:
@@ -56,7 +56,7 @@ def _product_rows(left: Floats, right: Floats) -> Lines:
 
 
 def _write_sum(writer: PartWriter, lines: Lines, change: Lines, inner: float) -> tuple[float, str]:
-    """Returns the sum of squares and the digest."""
+    """Returns the sum of squares and the simhash."""
     products = lines.norms.astype(np.float64) * change.norms
     cosine = np.clip(inner / products.sum(), -1, 1) if products.any() else 0
     sums = np.zeros((len(lines), BINS + 2), np.float32)
@@ -64,7 +64,7 @@ def _write_sum(writer: PartWriter, lines: Lines, change: Lines, inner: float) ->
     sums[:, BINS] = np.maximum(lines.norms**2 + change.norms**2 + 2 * cosine * products, 0)
     folded = np.zeros((BINS, BINS))
     hashes = lines.hashes + change.hashes
-    packed, energy = kernel.pack(sums, hashes, schedule_range(0, len(lines)), folded)
+    packed, squared_norm = kernel.pack(sums, hashes, schedule_range(0, len(lines)), folded)
     for array, items in packed._asdict().items():
         writer.append(array, items)
-    return energy, np.packbits(folded > 0).tobytes().hex()
+    return squared_norm, np.packbits(folded > 0).tobytes().hex()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from weightprint.formats.logical import Hints, Skipped
+from weightprint.formats.model import Hints, Skipped
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ class TensorSummary:
     """About zero, not the mean: the mean fourth power over the squared mean square."""
     noise: float
     """The norm that storage rounding is expected to have added to the whole tensor."""
-    digest: str
+    simhash: str
     """256 bits in hex: the signs of the unit row sketches, folded. Empty for a vector."""
     nonfinite: int = 0
     """NaN and Inf values, which the sketches take as 0."""

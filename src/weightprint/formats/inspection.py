@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from weightprint.formats.checkpoint import read_checkpoint
-from weightprint.formats.logical import Matrix, Skipped
+from weightprint.formats.checkpoint.reader import read_checkpoint
+from weightprint.formats.model import Matrix, Skipped
 from weightprint.formats.roles import role_of
 from weightprint.formats.selection import EVERYTHING, Selection
 from weightprint.sources.base import Source

@@ -1,6 +1,7 @@
 """How large a file may claim to be. Each limit is checked before anything is allocated for it."""
 
 from weightprint.errors import FormatError
+from weightprint.sources.base import File
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 MAX_TENSORS = 1_000_000  # seven times a trillion-parameter mixture of experts with its scales
@@ -19,3 +20,26 @@ MAX_TOKENS = 1 << 21  # eight times the largest vocabulary
 def check_limit(location: str, what: str, found: int, limit: int) -> None:
     if found > limit:
         raise FormatError(f"{location}: {what} is {found:,}, over the limit of {limit:,}.")
+
+
+QUOTED_CHARACTERS = 200
+
+
+def quoted(value: object) -> str:
+    """A value from a file, short and free of control characters."""
+    text = repr(value)
+    return text if len(text) <= QUOTED_CHARACTERS else f"{text[:QUOTED_CHARACTERS]}..."
+
+
+def truncated(file: File, promise: str, expected: int) -> FormatError:
+    return FormatError(
+        f"{file.location}: the file is truncated: {promise} {expected:,} bytes, but it has "
+        f"{file.size:,}. Download it again, or wait until it is fully written."
+    )
+
+
+def trailing(file: File, expected: int) -> FormatError:
+    return FormatError(
+        f"{file.location}: the file has {file.size - expected:,} trailing bytes: its header "
+        f"accounts for {expected:,} bytes, but it has {file.size:,}. Download it again."
+    )

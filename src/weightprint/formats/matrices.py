@@ -9,11 +9,10 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 
 from weightprint.formats import limits
-from weightprint.formats.floats import FLOATS
-from weightprint.formats.limits import check_limit
-from weightprint.formats.logical import Encoding, Matrix, Skipped, Span, StoredTensor
-from weightprint.formats.messages import quoted
-from weightprint.formats.packed.ggml import BLOCK_TYPES
+from weightprint.formats.encodings.floats import FLOATS
+from weightprint.formats.encodings.ggml import BLOCK_TYPES
+from weightprint.formats.limits import check_limit, quoted
+from weightprint.formats.model import Encoding, Matrix, Skipped, Span, StoredTensor
 
 INPUT_FIRST_EXPERTS = frozenset({"gpt_oss", "llama4", "llama4_text", "aria", "aria_text"})
 """Model types that stack their experts as [expert, in, out]."""

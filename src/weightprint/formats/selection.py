@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from weightprint.errors import FormatError, UsageError, first_few
-from weightprint.formats.logical import Checkpoint, Shard, Skipped
+from weightprint.formats.model import Checkpoint, Shard, Skipped
 from weightprint.formats.roles import Role, gguf_name, llama_name, roles_of, split_stack_index
 
 

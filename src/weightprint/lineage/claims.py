@@ -1,6 +1,6 @@
 """Hold what a model card says against what the weights show. A claim is never evidence."""
 
-from weightprint.lineage.results import Claim, ClaimStatus, Pair
+from weightprint.results import Claim, ClaimStatus, Pair
 
 
 def judge(model: str, parent: str, pair: Pair | None, relation: str | None = None) -> Claim:

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from weightprint.lineage.results import Claim, Edge, Lineage, Pair
 from weightprint.reports.wording import figure, relation
+from weightprint.results import Claim, Edge, Lineage, Pair
 
 CLAIM_ORDER = ("contradicted", "unchecked", "confirmed")
 
 
 @dataclass(frozen=True, slots=True)
-class Link:
+class FamilyLink:
     """A line between two relatives. Unless it is `undirected`, `start` is upstream."""
 
     start: str
@@ -41,7 +41,7 @@ class Link:
 @dataclass(frozen=True, slots=True)
 class Family:
     members: tuple[str, ...]
-    links: tuple[Link, ...]
+    links: tuple[FamilyLink, ...]
     """The tree's edges, and the closest pairs that join what the tree leaves apart."""
 
     @property
@@ -117,10 +117,10 @@ def worst_first(claims: Iterable[Claim]) -> list[Claim]:
     return sorted(claims, key=lambda c: (CLAIM_ORDER.index(c.status), c.model, c.parent))
 
 
-def _joining(pairs: Iterable[Pair], groups: _Groups) -> list[Link]:
-    return [Link(p.a, p.b, "undirected", p) for p in pairs if groups.join(p.a, p.b)]
+def _joining(pairs: Iterable[Pair], groups: _Groups) -> list[FamilyLink]:
+    return [FamilyLink(p.a, p.b, "undirected", p) for p in pairs if groups.join(p.a, p.b)]
 
 
-def _directed(edge: Edge, pair: Pair | None) -> Link:
+def _directed(edge: Edge, pair: Pair | None) -> FamilyLink:
     style: Literal["direct", "indirect"] = "direct" if edge.direct else "indirect"
-    return Link(edge.parent, edge.child, style, pair, edge.weight, edge.reason)
+    return FamilyLink(edge.parent, edge.child, style, pair, edge.weight, edge.reason)

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from weightprint.lineage.results import Claim, Diff, Lineage, Model, Pair
 from weightprint.reports import wording
+from weightprint.reports.drift_grid import drift_grid
 from weightprint.reports.families import Family, around, families, worst_first
 from weightprint.reports.graphs import mermaid
-from weightprint.reports.grid import drift_grid
 from weightprint.reports.wording import cosine, counted, figure
+from weightprint.results import Claim, Diff, Lineage, Model, Pair
 
 # An artifact is a summary kept in Prefect's database; the HTML report has everything.
 MOST_ROWS = 20

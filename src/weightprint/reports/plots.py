@@ -16,7 +16,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from weightprint.reports.grid import Grid, Scale
+from weightprint.reports.drift_grid import DriftGrid, Scale
 from weightprint.reports.wording import printable, projection_label, projection_labels, shortened
 
 # Viridis rises evenly in lightness, so it reads with any colour vision and in grey.
@@ -28,7 +28,7 @@ MOST_TICKS = 32
 MOST_PANELS = 8
 
 
-def heat_map(grid: Grid, width: float = WIDTH_INCHES) -> Figure:
+def heat_map(grid: DriftGrid, width: float = WIDTH_INCHES) -> Figure:
     """Projections down and layers across: a panel a stack, on one colour scale."""
     stacks = grid.largest(MOST_PANELS)
     heights = [len(stack.projections) for stack in stacks]

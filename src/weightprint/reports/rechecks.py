@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from weightprint.pipeline.watching import Outcome, Status
+from weightprint.pipeline.watch.recheck import Outcome, Status
 from weightprint.reports.markdown import table
 from weightprint.reports.wording import counted
 

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from weightprint.lineage.results import Diff, Model, Pair, RowChange, Shift
+from weightprint.results import Diff, Model, Pair, RowChange, Shift
 
 # Control characters, line separators, direction overrides, and code points that XML or UTF-8 bar.
 UNPRINTABLE = re.compile(

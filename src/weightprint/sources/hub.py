@@ -12,14 +12,13 @@ from huggingface_hub import constants, get_token
 
 from weightprint.errors import AccessDeniedError, SourceError, SourceNotFoundError
 from weightprint.settings import Settings
-from weightprint.sources.addresses import HubAddress, hub_endpoint
 from weightprint.sources.base import File, Source
 from weightprint.sources.credentials import Credentials
-from weightprint.sources.patience import LONGEST_WAIT, Fault, persist
-from weightprint.sources.ranges import HttpFile
-from weightprint.sources.specs import first_part, hub_name, names_a_file
-from weightprint.sources.transport import Transport, refusal, shared_pool
-from weightprint.sources.web import parse_url
+from weightprint.sources.http.client import Transport, refusal, shared_pool
+from weightprint.sources.http.file import HttpFile
+from weightprint.sources.http.source import parse_url
+from weightprint.sources.retries import LONGEST_WAIT, RetryableError, retry
+from weightprint.sources.spec import HubAddress, first_part, hub_endpoint, hub_name, names_a_file
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
@@ -94,12 +93,10 @@ class HubSource(Source):
                 return str(info["sha"]), [str(file["rfilename"]) for file in info["siblings"]]
             except (ValueError, LookupError, TypeError):
                 reason = f"{url.host} did not answer as a Hub does; see HF_ENDPOINT"
-                raise Fault(reason, "wrong", error=SourceError) from None
+                raise RetryableError(reason, "wrong", error=SourceError) from None
 
         if self._listing is None:
-            commit, self._listing = await persist(
-                self.location, self._transport.patience(), attempt
-            )
+            commit, self._listing = await retry(self.location, self._transport.policy(), attempt)
             self._address = replace(address, revision=commit)
         return self._listing
 
@@ -121,7 +118,7 @@ class HubSource(Source):
                 await head.aread()
             return head
 
-        head = await persist(location, self._transport.patience(), attempt)
+        head = await retry(location, self._transport.policy(), attempt)
         if head.is_error and head.status_code not in (405, 501):  # Some mirrors have no HEAD.
             raise self._refusal(location, head)
         target = head.next_request.url if head.next_request else head.url

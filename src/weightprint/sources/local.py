@@ -12,8 +12,8 @@ import anyio
 
 from weightprint.errors import AccessDeniedError, SourceError, SourceNotFoundError
 from weightprint.sources.base import File
-from weightprint.sources.listing import FolderSource
-from weightprint.sources.specs import first_part, suggest_name
+from weightprint.sources.folders import FolderSource
+from weightprint.sources.spec import first_part, suggest_name
 
 
 @contextmanager

@@ -9,11 +9,11 @@ from sqlalchemy import ColumnElement, Connection, func, select
 
 from weightprint.errors import UsageError
 from weightprint.lineage import LINEAGE_VERSION
-from weightprint.lineage.results import Model
-from weightprint.store import holds, naming, relatives
+from weightprint.results import Model
+from weightprint.store import gc, naming, relatives
 from weightprint.store.database import Database, batches
-from weightprint.store.naming import Applicant
-from weightprint.store.records import Entry, IndexOptions, Version, dump, load
+from weightprint.store.naming import NameRequest
+from weightprint.store.records import CatalogueEntry, IndexOptions, Version, dump, load
 from weightprint.store.tables import models, versions
 
 
@@ -21,7 +21,7 @@ class Catalogue:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def entries(self, source: str | None = None) -> list[Entry]:
+    def entries(self, source: str | None = None) -> list[CatalogueEntry]:
         """Every name with its source and options, or those of one source."""
         with self._database.read() as connection:
             return _entries(connection, *([] if source is None else [models.c.source == source]))
@@ -67,30 +67,30 @@ class Catalogue:
         name, number = versioned
         return next((v for v in self.history(name) if v.model.version == number), None)
 
-    def name_for(self, applicant: Applicant) -> str:
+    def name_for(self, name_request: NameRequest) -> str:
         """The name that a source would get now. Raises `UsageError` if it may not have its own."""
         with self._database.read() as connection:
-            return _name_for(connection, applicant)
+            return _name_for(connection, name_request)
 
     def commit(
         self,
-        applicant: Applicant,
+        name_request: NameRequest,
         model: Model,
         manifest: str,
         signature: bytes,
-        files: holds.Handover,
+        files: gc.RunFiles,
     ) -> Model:
         """Make a fingerprint its model's current version, all at once. Returns it as recorded."""
         with self._database.write() as connection:
-            name = _name_for(connection, applicant)
-            entry = {"source": applicant.source, "options": dump(applicant.options).decode()}
+            name = _name_for(connection, name_request)
+            entry = {"source": name_request.source, "options": dump(name_request.options).decode()}
             if last := next(iter(_versions(connection, *_is_current(name))), None):
                 connection.execute(models.update().where(models.c.name == name).values(entry))
             else:
                 connection.execute(models.insert().values(name=name, **entry))
-            model = replace(model, name=name, source=applicant.source)
+            model = replace(model, name=name, source=name_request.source)
             if last and last.model.id == model.id:
-                key, model = _refresh(connection, last, model, manifest, applicant.force)
+                key, model = _refresh(connection, last, model, manifest, name_request.force)
             else:
                 key, model = _append(connection, last, model, manifest)
             relatives.set_signature(connection, key, signature)
@@ -122,10 +122,12 @@ def _is_current(name: str) -> tuple[ColumnElement[bool], ...]:
     return versions.c.name == name, versions.c.current
 
 
-def _entries(connection: Connection, *conditions: ColumnElement[bool]) -> list[Entry]:
+def _entries(connection: Connection, *conditions: ColumnElement[bool]) -> list[CatalogueEntry]:
     rows = connection.execute(select(models).where(*conditions))
     entries = (
-        Entry(row.name, row.source, load(IndexOptions, row.options, f"The entry of {row.name}"))
+        CatalogueEntry(
+            row.name, row.source, load(IndexOptions, row.options, f"The entry of {row.name}")
+        )
         for row in rows
     )
     return sorted(entries, key=lambda entry: entry.name)
@@ -146,13 +148,13 @@ def _versions(connection: Connection, *conditions: ColumnElement[bool]) -> list[
     return sorted(found, key=lambda version: (version.model.name, version.model.version))
 
 
-def _entry_named(connection: Connection, name: str) -> Entry | None:
+def _entry_named(connection: Connection, name: str) -> CatalogueEntry | None:
     return next(iter(_entries(connection, models.c.name == name)), None)
 
 
-def _name_for(connection: Connection, applicant: Applicant) -> str:
-    known = _entries(connection, models.c.source == applicant.source)
-    return naming.choose_name(applicant, known, partial(_entry_named, connection))
+def _name_for(connection: Connection, name_request: NameRequest) -> str:
+    known = _entries(connection, models.c.source == name_request.source)
+    return naming.choose_name(name_request, known, partial(_entry_named, connection))
 
 
 def _remove(connection: Connection, label: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from weightprint.errors import DamagedStoreError, MissingExtraError, StoreError, UsageError
 from weightprint.settings import Settings
-from weightprint.sources.specs import public_form, scheme_of
+from weightprint.sources.spec import public_form, scheme_of
 
 EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # An object appears whole or not at all, and these stores could only rename it by copying.

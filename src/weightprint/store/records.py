@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from weightprint.errors import DamagedStoreError, FormatError
-from weightprint.lineage.results import Model
+from weightprint.results import Model
 
 Record = TypeVar("Record")
 
@@ -33,7 +33,7 @@ class IndexOptions:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class CatalogueEntry:
     """A name in the catalogue, and where its content comes from."""
 
     name: str

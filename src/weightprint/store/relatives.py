@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sqlalchemy import ColumnElement, Connection, Select, exists, select
 
 from weightprint.lineage import LINEAGE_VERSION
-from weightprint.lineage.results import Pair
+from weightprint.results import Pair
 from weightprint.store.database import Database, batches
 from weightprint.store.records import Version, dump, load
 from weightprint.store.tables import pairs, signatures, versions

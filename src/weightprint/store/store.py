@@ -8,13 +8,13 @@ from weightprint.settings import Settings
 from weightprint.store.catalogue import Catalogue
 from weightprint.store.database import Database
 from weightprint.store.files import Files, open_files
-from weightprint.store.holds import Holds
+from weightprint.store.gc import Holds
 from weightprint.store.records import Version
 from weightprint.store.relatives import Relatives
 
 if TYPE_CHECKING:
-    from weightprint.fingerprint.manifest import Manifest
     from weightprint.fingerprint.model import Fingerprint
+    from weightprint.fingerprint.storage.manifest import Manifest
 
 
 class Store:
@@ -58,7 +58,7 @@ class Store:
         raise UsageError(f"{name} is not in the catalogue. See: weightprint list --all-versions")
 
     def manifest(self, path: str) -> "Manifest":
-        from weightprint.fingerprint.manifest import Manifest
+        from weightprint.fingerprint.storage.manifest import Manifest
 
         return Manifest.from_bytes(self.files.read(path), f"{self.files.label}/{path}")
 
@@ -68,8 +68,8 @@ class Store:
         return self.fingerprint_of(self.manifest(version.manifest))
 
     def fingerprint_of(self, manifest: "Manifest") -> "Fingerprint":
-        from weightprint.fingerprint.parts import paged
-        from weightprint.fingerprint.stored import StoredFingerprint
+        from weightprint.fingerprint.storage.parts import paged
+        from weightprint.fingerprint.storage.reader import StoredFingerprint
 
         read = self.files.read
         return StoredFingerprint(manifest, read if self.files.is_local else paged(read))

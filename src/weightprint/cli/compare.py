@@ -1,0 +1,76 @@
+"""`compare`, `lineage`, `decompose` and `diff`: the questions about models."""
+
+from typing import Annotated
+
+import typer
+
+from weightprint.cli.output import MODEL_HELP, JsonFlag, emit, progress_bars
+from weightprint.reports.terminal import views
+
+ShiftThreshold = Annotated[
+    float | None,
+    typer.Option(
+        metavar="DRIFT",
+        help="A row that moved further counts as shifted. By default it follows the pair's drift.",
+    ),
+]
+
+
+def compare(
+    a: Annotated[str, typer.Argument(metavar="MODEL_A", help=MODEL_HELP)],
+    b: Annotated[str, typer.Argument(metavar="MODEL_B", help="The same.")],
+    shift_threshold: ShiftThreshold = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Tell how two models are related, and what changed."""
+    from weightprint import api
+
+    with progress_bars() as progress:
+        pair = api.compare(a, b, shift_threshold=shift_threshold, progress=progress)
+    emit(pair, lambda: views.pair_view(pair), as_json)
+
+
+def lineage(
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show the catalogue's family trees, or that of one model."""
+    from weightprint import api
+
+    with progress_bars() as progress:
+        found = api.get_lineage(model, progress=progress)
+    emit(found, lambda: views.lineage_view(found), as_json)
+
+
+def decompose(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
+    parents: Annotated[list[str], typer.Argument(metavar="PARENT", help="The same.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Find each parent's weight in a merged model."""
+    from weightprint import api
+
+    with progress_bars() as progress:
+        merge = api.decompose(model, *parents, progress=progress)
+    emit(merge, lambda: views.merge_view(merge), as_json)
+
+
+def diff(
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="--pair A B", help="Two models, before and after. Repeatable."),
+    ],
+    shift_threshold: ShiftThreshold = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show which projections shifted, revised over one or more pairs."""
+    from weightprint import api
+
+    # Typer has no repeated option of two values, so it passes `--pair` through as a word.
+    flags, before, after = words[0::3], words[1::3], words[2::3]
+    if set(flags) != {"--pair"} or len(words) != 3 * words.count("--pair"):
+        raise typer.BadParameter("Write each pair of models as --pair A B.")
+    pairs = zip(before, after, strict=True)
+    with progress_bars() as progress:
+        found = api.diff(*pairs, shift_threshold=shift_threshold, progress=progress)
+    emit(found, lambda: views.diff_view(found), as_json)

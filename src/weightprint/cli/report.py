@@ -1,0 +1,95 @@
+"""`report` and `export`: lineage for people, and for other tools."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from weightprint.cli.output import MODEL_HELP, progress_bars, tell
+from weightprint.errors import UsageError
+from weightprint.output import whole_file
+from weightprint.reports import exports
+from weightprint.reports.wording import counted
+from weightprint.results import Pair
+
+
+def report(
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The HTML file to write.")
+    ],
+    models: Annotated[
+        list[str] | None, typer.Argument(metavar="[MODEL_A [MODEL_B]]", help=MODEL_HELP)
+    ] = None,
+) -> None:
+    """Write one offline HTML page: of a pair, of one model's family, or of the catalogue."""
+    from weightprint import api
+    from weightprint.reports.html.pages import catalogue_page
+
+    with progress_bars() as progress:
+        match models or []:
+            case [a, b]:
+                page = _pair_page(api.compare(a, b, progress=progress))
+            case [_, _, *_]:
+                raise UsageError("Give two models, one for its family, or none for the catalogue.")
+            case model:
+                page = catalogue_page(api.get_lineage(*model, progress=progress))
+    _write(output, page)
+
+
+def export(
+    format: Annotated[exports.Format, typer.Option(help="What to write.")],
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help=f"Only its family. {MODEL_HELP}")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="In place of standard output."),
+    ] = None,
+    url: Annotated[
+        str | None,
+        typer.Option(
+            "--url",
+            metavar="URL",
+            help="An OpenLineage server to send to. Without -o, the default is OPENLINEAGE_URL.",
+        ),
+    ] = None,
+) -> None:
+    """Write the lineage in a format that other tools take."""
+    from weightprint.pipeline.lineage import get_lineage
+    from weightprint.pipeline.session import Session
+    from weightprint.store.store import Store
+
+    if url and format != "openlineage":
+        raise UsageError("--url sends OpenLineage events. Use it with --format openlineage.")
+    if format == "openlineage" and not output:
+        url = url or os.environ.get("OPENLINEAGE_URL")
+    store = Store.open()
+    with progress_bars() as progress:
+        name = None if model is None else Session(store, progress=progress).resolve(model)
+    if name and not store.version(name).current:
+        raise UsageError(f"{name} is an older version. Lineage is kept for current ones only.")
+    lineage = get_lineage(store, name)
+    if output:
+        _write(output, exports.export(lineage, format, name))
+    if url:
+        tell("Sent", counted(exports.send(lineage, url), "event"))
+    if not output and not url:
+        print(exports.export(lineage, format, name), end="")
+
+
+def _pair_page(pair: Pair) -> str:
+    from weightprint.pipeline.claims import claims_of
+    from weightprint.reports.html.pages import pair_page
+    from weightprint.store.store import Store
+
+    store = Store.open()
+    versions = {name: store.catalogue.find(name) for name in (pair.a, pair.b)}
+    models = {name: version.model for name, version in versions.items() if version}
+    return pair_page(pair, models, [claim for name in models for claim in claims_of(store, name)])
+
+
+def _write(output: Path, text: str) -> None:
+    with whole_file(output) as file:
+        file.write(text.encode())
+    tell("Wrote", output)

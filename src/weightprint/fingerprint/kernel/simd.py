@@ -1,0 +1,168 @@
+"""Vectors of 16 lanes for the kernel. Operating on one writes LLVM instructions.
+
+A lane is a bin, so the order of every sum is fixed here, and is the same on every processor.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partialmethod
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numpy.typing import DTypeLike
+
+from weightprint.fingerprint.projection import BINS
+
+FLOAT_TYPES = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
+INT32, INT64 = ir.IntType(32), ir.IntType(64)
+
+
+def _scalar_type(dtype: np.dtype[Any]) -> ir.Type:
+    return FLOAT_TYPES[dtype.itemsize] if dtype.kind == "f" else ir.IntType(8 * dtype.itemsize)
+
+
+def _vector_type(dtype: np.dtype[Any]) -> ir.VectorType:
+    return ir.VectorType(_scalar_type(dtype), BINS)
+
+
+def _call(builder: ir.IRBuilder, name: str, dtype: np.dtype[Any], *arguments: ir.Value) -> ir.Value:
+    """Call one of LLVM's own functions, which are named after the vector that they return."""
+    name = f"{name}.v{BINS}{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+    signature = ir.FunctionType(_vector_type(dtype), [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+@dataclass(frozen=True)
+class Vector:
+    builder: ir.IRBuilder
+    value: ir.Value
+    dtype: np.dtype[Any]
+
+    @classmethod
+    def constant(cls, builder: ir.IRBuilder, numbers: Any, dtype: DTypeLike) -> "Vector":
+        """One number for all lanes, or one for each."""
+        array = np.full(BINS, numbers, dtype)
+        return cls(builder, _vector_type(array.dtype)(array.tolist()), array.dtype)
+
+    def _like(self, value: ir.Value) -> "Vector":
+        return Vector(self.builder, value, self.dtype)
+
+    def _apply(self, on_integers: str, on_floats: str, other: Any) -> "Vector":
+        if not isinstance(other, Vector):
+            other = Vector.constant(self.builder, other, self.dtype)
+        instruction = getattr(self.builder, on_floats if self.dtype.kind == "f" else on_integers)
+        return self._like(instruction(self.value, other.value))
+
+    __add__ = partialmethod["Vector"](_apply, "add", "fadd")
+    __sub__ = partialmethod["Vector"](_apply, "sub", "fsub")
+    __mul__ = partialmethod["Vector"](_apply, "mul", "fmul")
+    __and__ = partialmethod["Vector"](_apply, "and_", "")
+    __or__ = partialmethod["Vector"](_apply, "or_", "")
+    __xor__ = partialmethod["Vector"](_apply, "xor", "")
+    __lshift__ = partialmethod["Vector"](_apply, "shl", "")
+    __rshift__ = partialmethod["Vector"](_apply, "lshr", "")
+
+    def fma(self, factor: "Vector", term: "Vector") -> "Vector":
+        """One instruction where the processor has it. If the product is exact, all agree."""
+        values = self.value, factor.value, term.value
+        return self._like(_call(self.builder, "llvm.fmuladd", self.dtype, *values))
+
+    def widen(self, dtype: DTypeLike) -> "Vector":
+        """The same numbers in a type that holds them all."""
+        target = np.dtype(dtype)
+        if target == self.dtype:
+            return self
+        names = {"ff": "fpext", "if": "sitofp", "ii": "sext", "ui": "zext", "uu": "zext"}
+        instruction = getattr(self.builder, names[self.dtype.kind + target.kind])
+        return Vector(self.builder, instruction(self.value, _vector_type(target)), target)
+
+    def view(self, dtype: DTypeLike) -> "Vector":
+        target = np.dtype(dtype)
+        return Vector(self.builder, self.builder.bitcast(self.value, _vector_type(target)), target)
+
+    def shuffle(self, lanes: int | Sequence[int]) -> "Vector":
+        """One lane into all, or the given one into each."""
+        indices = Vector.constant(self.builder, lanes, np.int32).value
+        return self._like(self.builder.shuffle_vector(self.value, self.value, indices))
+
+    def total(self) -> "Vector":
+        """The sum of all lanes, in each."""
+        total = self
+        for distance in (8, 4, 2, 1):
+            total += total.shuffle([lane ^ distance for lane in range(BINS)])
+        return total
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """To items of one type, with no promise of alignment."""
+
+    builder: ir.IRBuilder
+    address: ir.Value
+    dtype: np.dtype[Any]
+
+    @classmethod
+    def to_stack(cls, builder: ir.IRBuilder, count: int, dtype: DTypeLike) -> "Pointer":
+        """Room for `count` items, a multiple of 16."""
+        vector = _vector_type(np.dtype(dtype))
+        return cls(builder, cgutils.alloca_once(builder, vector, count // BINS), np.dtype(dtype))
+
+    def __add__(self, items: int | ir.Value) -> "Pointer":
+        offset = INT64(items) if isinstance(items, int) else items
+        address = self.builder.gep(self._to(_scalar_type(self.dtype)), [offset])
+        return Pointer(self.builder, address, self.dtype)
+
+    def _to(self, kind: ir.Type) -> ir.Value:
+        return self.builder.bitcast(self.address, kind.as_pointer())
+
+    def view(self, dtype: DTypeLike) -> "Pointer":
+        return Pointer(self.builder, self.address, np.dtype(dtype))
+
+    def item(self) -> ir.Value:
+        return self.builder.load(self._to(_scalar_type(self.dtype)), align=1)
+
+    def broadcast(self) -> Vector:
+        """One item in every lane."""
+        vector = self.builder.insert_element(_vector_type(self.dtype)(None), self.item(), INT32(0))
+        return Vector(self.builder, vector, self.dtype).shuffle(0)
+
+    def load(self, count: ir.Value | None = None) -> Vector:
+        """Sixteen items; or only `count` and then zeros, with nothing beyond them touched."""
+        vector = _vector_type(self.dtype)
+        if count is None:
+            return Vector(self.builder, self.builder.load(self._to(vector), align=1), self.dtype)
+        spare = Variable(Vector.constant(self.builder, 0, self.dtype))
+        size = self.dtype.itemsize
+        cgutils.raw_memcpy(self.builder, spare.slot, self._to(vector), count, size)
+        return spare.get()
+
+    def store(self, lanes: Vector) -> None:
+        self.builder.store(lanes.value, self._to(lanes.value.type), align=1)
+
+    def store_first(self, lanes: Vector) -> None:
+        first = self.builder.extract_element(lanes.value, INT32(0))
+        self.builder.store(first, self._to(first.type), align=1)
+
+
+class Variable:
+    """A vector that is carried from one turn of a loop to the next."""
+
+    def __init__(self, initial: Vector) -> None:
+        self._initial = initial
+        self.slot = cgutils.alloca_once(initial.builder, initial.value.type)
+        self.set(initial)
+
+    def get(self) -> Vector:
+        builder = self._initial.builder
+        return Vector(builder, builder.load(self.slot), self._initial.dtype)
+
+    def set(self, lanes: Vector) -> None:
+        lanes.builder.store(lanes.value, self.slot)
+
+    def add(self, lanes: Vector) -> None:
+        self.set(self.get() + lanes)
+
+    def add_product(self, left: Vector, right: Vector) -> None:
+        self.set(left.fma(right, self.get()))

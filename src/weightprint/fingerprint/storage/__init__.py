@@ -1,0 +1,1 @@
+"""A fingerprint as files: a manifest, and the part files that hold its sketches."""

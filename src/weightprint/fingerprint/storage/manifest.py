@@ -1,0 +1,124 @@
+"""The manifest: each tensor's summary, and where its sketches lie in the part files."""
+
+import gzip
+import hashlib
+import json
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from weightprint.errors import DamagedStoreError, StoreError
+from weightprint.fingerprint.model import TensorSummary
+from weightprint.fingerprint.projection import HASH_DIGITS, PROJECTION_VERSION
+from weightprint.fingerprint.storage.parts import FORMAT_VERSION, Extent, Part, PartWriter, Write
+from weightprint.formats.model import Hints, Skipped
+
+VERSIONS = {"format": FORMAT_VERSION, "projection": PROJECTION_VERSION}
+_summary_fields = attrgetter(*(field.name for field in fields(TensorSummary)))
+
+
+class TensorEntry(NamedTuple):
+    summary: TensorSummary
+    start: int
+    """A vector's first value; or a matrix's first line: its stored rows, then its columns."""
+    noise_start: int | None = None
+    """The first stored row's noise. None where it follows from the norms."""
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Of one shard, or merged into that of a model."""
+
+    entries: tuple[TensorEntry, ...]
+    parts: tuple[Part, ...]
+    skipped: tuple[Skipped, ...] = ()
+    hints: Hints = field(default_factory=Hints)
+
+    @cached_property
+    def id(self) -> str:
+        """From the tensors' names and values alone."""
+        listing = sorted((entry.summary.name, entry.summary.hash) for entry in self.entries)
+        return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:HASH_DIGITS]
+
+    def to_bytes(self) -> bytes:
+        """JSON in gzip, whose checksum shows up damage at every load."""
+        document = {
+            **VERSIONS,
+            "hints": asdict(self.hints),
+            "skipped": [asdict(skipped) for skipped in self.skipped],
+            "parts": [asdict(part) for part in self.parts],
+            "tensors": [(*_summary_fields(entry[0]), *entry[1:]) for entry in self.entries],
+        }
+        return gzip.compress(json.dumps(document, separators=(",", ":")).encode(), 1, mtime=0)
+
+    @classmethod
+    def from_bytes(cls, content: bytes, location: str) -> "Manifest":
+        """Raises `StoreError`, naming `location`, if the manifest is damaged or too new."""
+        try:
+            document = json.loads(gzip.decompress(content))
+            _refuse_newer(document, location)
+            return cls(
+                entries=tuple(_entry(*row) for row in document["tensors"]),
+                parts=tuple(_part(**part) for part in document["parts"]),
+                skipped=tuple(Skipped(**skipped) for skipped in document["skipped"]),
+                hints=Hints(**{name: _frozen(hint) for name, hint in document["hints"].items()}),
+            )
+        except (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError) as error:
+            raise DamagedStoreError.of(f"The fingerprint file {location}") from error
+
+
+def _refuse_newer(document: dict[str, Any], location: str) -> None:
+    for name, known in VERSIONS.items():
+        if document[name] > known:
+            raise StoreError(
+                f"{location} has {name} version {document[name]}, and this Weightprint reads "
+                f"up to {known}. Upgrade prefect-weightprint."
+            )
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _entry(name: str, shape: list[int], *rest: Any) -> TensorEntry:
+    *summary, start, noise_start, transposed = rest
+    return TensorEntry(TensorSummary(name, tuple(shape), *summary), start, noise_start, transposed)
+
+
+def _part(name: str, size: int, sha256: str, extents: dict[str, list[int]]) -> Part:
+    return Part(name, size, sha256, {array: Extent(*at) for array, at in extents.items()})
+
+
+def write_tokens(tokens: Sequence[str], write: Write, prefix: str = "") -> Manifest:
+    """Store a vocabulary. The result is merged like that of a shard."""
+    writer = PartWriter(write, prefix)
+    if tokens:
+        packed = zlib.compress(json.dumps(list(tokens), separators=(",", ":")).encode(), 1)
+        writer.append("tokens", np.frombuffer(packed, np.uint8))
+    return Manifest((), writer.close())
+
+
+def merge(
+    manifests: Iterable[Manifest], *, skipped: Iterable[Skipped] = (), hints: Hints | None = None
+) -> Manifest:
+    """One manifest over the parts of several. No part is read or rewritten."""
+    entries: list[TensorEntry] = []
+    parts: list[Part] = []
+    before: Counter[str] = Counter()
+    for manifest in manifests:
+        for summary, start, noise_start, transposed in manifest.entries:
+            start += before["values" if summary.is_vector else "norms"]
+            if noise_start is not None:
+                noise_start += before["noise"]
+            entries.append(TensorEntry(summary, start, noise_start, transposed))
+        for part in manifest.parts:
+            before.update({array: extent.items for array, extent in part.extents.items()})
+        parts += manifest.parts
+    return Manifest(tuple(entries), tuple(parts), tuple(skipped), hints or Hints())

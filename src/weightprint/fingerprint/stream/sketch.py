@@ -1,0 +1,142 @@
+"""What one block of rows contributes to a fingerprint. Blocks are worked on in any order."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weightprint.fingerprint import kernel
+from weightprint.fingerprint.kernel.schedule import Schedule, schedule_lines, schedule_range
+from weightprint.fingerprint.projection import BINS, keys, line_hashes, words
+from weightprint.fingerprint.stream.chunks import Block, is_vector
+from weightprint.formats import encodings
+from weightprint.formats.encodings.floats import FLOATS
+from weightprint.formats.model import Matrix
+
+HASHED_VALUES = 1 << 16
+"""NumPy hashes this many at a time, to keep its copies small."""
+DECODERS = threading.Semaphore(6)
+"""Decoding a block with NumPy takes up to 30 MB, which must not multiply with the cores."""
+
+Tap = Callable[[Matrix, NDArray[np.intp], NDArray[np.float32]], object]
+BlockBytes = Sequence[NDArray[np.uint8]]
+
+
+@dataclass(frozen=True, slots=True)
+class NonFinite:
+    """How many values are NaN or Inf as float32, and the first of them at its logical place."""
+
+    count: int
+    row: int
+    column: int
+    value: float
+
+
+@dataclass(frozen=True, slots=True)
+class Decoded:
+    """A block as numbers, which is all that a vector needs."""
+
+    block: Block
+    values: NDArray[np.float32]
+    """With 0 for NaN and Inf."""
+    exact: NDArray[np.floating] | None
+    """The values to hash, where they are not `values`."""
+    noise: NDArray[np.float32] | None
+    """Of each row. None where it follows from the norms."""
+    nonfinite: NonFinite | None
+
+
+@dataclass(frozen=True, slots=True)
+class Projected:
+    """A block of a matrix: its rows finished, and its share of every other sum."""
+
+    block: Block
+    rows: kernel.Packed
+    folded: NDArray[np.float64]
+    squared_norm: float
+    bins: NDArray[np.intp]
+    columns: NDArray[np.floating]
+    column_hashes: NDArray[np.uint32]
+    moments: NDArray[np.float64]
+    noise: NDArray[np.float32] | None
+    nonfinite: NonFinite | None
+
+
+def sketch_block(block: Block, buffers: BlockBytes, tap: Tap | None = None) -> Decoded | Projected:
+    """`buffers` holds the bytes of the block's spans. The result does not refer to them."""
+    matrix, schedule = block.matrix, _schedule(block)
+    sums = None
+    if kernel.is_fused(matrix) and not is_vector(matrix):
+        sums = kernel.project(matrix.encoding.kind, buffers[0], matrix.columns, schedule)
+    if sums is None or tap:
+        with DECODERS:
+            decoded = _decode(block, buffers, schedule)
+            if tap:
+                tap(matrix, schedule.logical, decoded.values)
+            if is_vector(matrix):
+                return decoded
+            if sums is None:
+                sums = _project_decoded(decoded, schedule)
+                return _finish(block, sums, schedule, decoded.noise, decoded.nonfinite)
+    noise = None if _is_plain(matrix) else np.sqrt(sums.rows[:, BINS + 1], dtype=np.float32)
+    return _finish(block, sums, schedule, noise, None)
+
+
+def _is_plain(matrix: Matrix) -> bool:
+    return matrix.encoding.kind in FLOATS and not matrix.encoding.options
+
+
+def _schedule(block: Block) -> Schedule:
+    if block.order is None or block.matrix.is_vector:
+        return schedule_range(block.start, block.stop)
+    return schedule_lines(block.order[block.start : block.stop])
+
+
+def _decode(block: Block, buffers: BlockBytes, schedule: Schedule) -> Decoded:
+    matrix, start, stop, order = block
+    exact: NDArray[np.floating]
+    exact = values = encodings.decode(matrix, start, stop, buffers)
+    noise = None
+    if not _is_plain(matrix):
+        noise = encodings.rounding_noise(matrix, start, stop, buffers, values)
+    elif matrix.encoding.kind == "F64":
+        exact = np.frombuffer(buffers[0], "<f8").reshape(values.shape).copy()
+    if order is not None and matrix.is_vector:
+        logical = np.argsort(order)
+        exact, values = exact[:, logical], values[:, logical]
+    finite, nonfinite = np.isfinite(values), None
+    if not finite.all():
+        row, column = divmod(int(finite.argmin()), matrix.columns)
+        place = int(schedule.logical[row]), column
+        count = finite.size - int(np.count_nonzero(finite))
+        value = float(exact[row, column])
+        nonfinite = NonFinite(count, *(place[::-1] if matrix.transposed else place), value)
+        values = np.where(finite, values, np.float32(0))
+    return Decoded(block, values, None if exact is values else exact, noise, nonfinite)
+
+
+def _project_decoded(decoded: Decoded, schedule: Schedule) -> kernel.Sums:
+    sums = kernel.project_values(decoded.values, schedule)
+    if decoded.exact is not None:
+        rows, columns = decoded.exact.shape
+        step, column_keys = max(HASHED_VALUES // columns, 1), keys(columns)
+        sums.column_hashes[:] = 0
+        for run in (slice(start, start + step) for start in range(0, rows, step)):
+            exact = words(decoded.exact[run])
+            sums.row_hashes[run] = line_hashes(exact, column_keys)
+            sums.column_hashes[:columns] += line_hashes(exact.T, schedule.keys[run])
+    return sums
+
+
+def _finish(
+    block: Block,
+    sums: kernel.Sums,
+    schedule: Schedule,
+    noise: NDArray[np.float32] | None,
+    nonfinite: NonFinite | None,
+) -> Projected:
+    folded = np.zeros((BINS, BINS))
+    rows, squared_norm = kernel.pack(sums.rows, sums.row_hashes, schedule, folded)
+    return Projected(block, rows, folded, squared_norm, schedule.bins, *sums[2:], noise, nonfinite)

@@ -1,0 +1,207 @@
+"""Which of a source's files make up the model."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from weightprint.errors import FormatError, first_few
+from weightprint.formats.checkpoint import weight_sets as sets
+from weightprint.formats.checkpoint.side_files import open_if_present, read_json
+from weightprint.formats.checkpoint.weight_sets import WeightSet
+from weightprint.formats.limits import MAX_FILES, check_limit, quoted
+from weightprint.formats.model import Skipped
+from weightprint.sources.base import Source
+
+PIPELINE_INDEX = "model_index.json"
+FOLDER_MARKS = (PIPELINE_INDEX, "config.json", "adapter_config.json")
+"""Pointing at one of these means its folder."""
+PROBED_NAMES = (
+    *(f"{stem}.safetensors{end}" for stem in sets.STEMS for end in (".index.json", "")),
+    "model.fp16.safetensors",
+    "diffusion_pytorch_model.fp16.safetensors",
+    "model.gguf",
+    "diffusion_pytorch_model.bin",
+    "pytorch_model.bin",
+)
+"""Tried in turn where a folder cannot be listed."""
+
+_WEIGHTLESS = re.compile(r"Scheduler|Tokenizer|Processor|FeatureExtractor|Guidance")
+_SENTENCE_TRANSFORMERS_MODULE = re.compile(r"\d+_\w+")
+
+
+@dataclass(frozen=True, slots=True)
+class Component:
+    """One network: the whole model, or one folder of a pipeline."""
+
+    files: tuple[str, ...]
+    prefix: str = ""
+    """Goes before its tensors' names: `unet.`"""
+    index: str | None = None
+    weight_map: dict[str, str] = field(default_factory=dict)
+    """Where the index says that each tensor is."""
+
+    def beside(self, name: str) -> str:
+        return posixpath.join(posixpath.dirname(self.index or self.files[0]), name)
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    components: tuple[Component, ...]
+    ignored: tuple[str, ...] = ()
+    skipped: tuple[Skipped, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+async def find_layout(source: Source) -> Layout:
+    """Raises `FormatError` if there is no model here, or more than one."""
+    selected = source.selected
+    if selected is None or selected in FOLDER_MARKS:
+        return await _folder_layout(source)
+    if selected.lower().endswith(".json"):
+        return Layout((await _indexed(source, selected),))
+    is_gguf = selected.lower().endswith(".gguf")
+    return Layout((Component(tuple(sets.all_parts(selected) if is_gguf else [selected])),))
+
+
+async def _folder_layout(source: Source) -> Layout:
+    names = await source.names()
+    is_unlisted = set(names) <= {source.selected}
+    declared = await _declared(source) if is_unlisted or PIPELINE_INDEX in names else []
+    if is_unlisted:
+        names = await _probe(source, declared or [""])
+    folders: dict[str, list[str]] = defaultdict(list)
+    for name in filter(sets.is_weights, names):
+        folders[posixpath.dirname(name)].append(name)
+    networks = _pipeline_networks(names, declared)
+    if prefixes := _children(folder for folder in networks if folder in folders):
+        reason = "this component has no safetensors or GGUF weights"
+        # Its size is unknown, but any unread value keeps the rest from passing for the whole.
+        skipped = [Skipped(folder, reason, 1) for folder in networks if folder not in folders]
+    else:
+        prefixes, skipped = _one_model(source.location, names, folders), []
+    components, warnings = [], list[str]()
+    for folder, prefix in prefixes.items():
+        components.append(await _choose(source, folders[folder], prefix, warnings))
+    used = {name for component in components for name in (component.index, *component.files)}
+    ignored = sorted(name for files in folders.values() for name in files if name not in used)
+    if ignored:
+        chosen = first_few(component.index or component.files[0] for component in components)
+        warnings.append(f"Chose {chosen}, and ignored {first_few(ignored)}.")
+    warnings += [f"Left out {entry.name}: {entry.reason}." for entry in skipped]
+    return Layout(tuple(components), tuple(ignored), tuple(skipped), tuple(warnings))
+
+
+async def _declared(source: Source) -> list[str]:
+    """The components that a pipeline's index names and that hold weights."""
+    file = await open_if_present(source, PIPELINE_INDEX)
+    entries = await read_json(file) if file else {}
+    return [
+        folder
+        for folder, kind in entries.items()
+        if folder.isidentifier()
+        and isinstance(kind, list)
+        and any(kind)
+        and not _WEIGHTLESS.search(str(kind[-1]))
+    ]
+
+
+async def _probe(source: Source, folders: Iterable[str]) -> list[str]:
+    """The best-known weight file of each folder."""
+    found = []
+    for folder in folders:
+        for name in (posixpath.join(folder, name) for name in PROBED_NAMES):
+            if await open_if_present(source, name):
+                found.append(name)
+                break
+    return found
+
+
+def _pipeline_networks(names: Sequence[str], declared: list[str]) -> list[str]:
+    """The folders of a diffusers pipeline that should hold weights; none if this is not one."""
+    if declared:
+        return declared
+    files = [name for name in names if sets.is_weights(name) or sets.is_foreign(name)]
+    folders = set(map(posixpath.dirname, files))
+    looks_so = "" not in folders and any("/diffusion_pytorch_model" in name for name in files)
+    return list(_children(folders)) if looks_so or PIPELINE_INDEX in names else []
+
+
+def _children(folders: Iterable[str]) -> dict[str, str]:
+    """The prefix of each folder directly under the root."""
+    return {folder: f"{folder}." for folder in sorted(folders) if folder and "/" not in folder}
+
+
+def _one_model(location: str, names: Sequence[str], folders: Collection[str]) -> dict[str, str]:
+    if "" in folders:
+        return {"": ""} | _children(filter(_SENTENCE_TRANSFORMERS_MODULE.match, folders))
+    beside = [name for name in names if "/" not in name]
+    if not folders or any(map(sets.is_foreign, beside)):
+        raise sets.no_weights(location, beside if folders else names)
+    if len(folders) > 1:
+        raise sets.ambiguous(location, folders)
+    return dict.fromkeys(folders, "")
+
+
+async def _choose(source: Source, names: list[str], prefix: str, warnings: list[str]) -> Component:
+    """The best set among one folder's weight files. An index of absent files yields to the next."""
+    candidates = sets.weight_sets(names)
+    stale: Component | None = None
+    while candidates:
+        best, *candidates = candidates
+        if ties := [other.name for other in candidates if other.rank() == best.rank()]:
+            raise sets.ambiguous(source.location, [best.name, *ties])
+        component = await _component(source, best, prefix, candidates)
+        if not best.is_index or await _has_any(source, component, names):
+            if stale:
+                warnings.append(f"{stale.index} is stale: none of the files it names exists.")
+            return component
+        stale = stale or component
+        candidates = [other for other in candidates if other.is_whole_model]
+    assert stale
+    return stale
+
+
+async def _has_any(source: Source, component: Component, names: Sequence[str]) -> bool:
+    if not set(names).isdisjoint(component.files):
+        return True
+    return await open_if_present(source, component.files[0]) is not None
+
+
+async def _component(
+    source: Source, chosen: WeightSet, prefix: str, others: Sequence[WeightSet]
+) -> Component:
+    if not chosen.is_index:
+        files = dict.fromkeys([*sets.all_parts(chosen.name), *chosen.files])
+        return Component(tuple(files), prefix)
+    indexed = await _indexed(source, chosen.name)
+    # A shard that the index forgot is still part of its numbered set.
+    named = set(indexed.files)
+    named.update(*(other.files for other in others if not named.isdisjoint(other.files)))
+    return Component(tuple(sorted(named)), prefix, indexed.index, indexed.weight_map)
+
+
+async def _indexed(source: Source, index: str) -> Component:
+    file = await source.open(index)
+    weight_map = (await read_json(file)).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise FormatError(f"{file.location}: this is not an index of shards: it has no weight_map.")
+    paths: dict[str, str] = {}
+    for tensor, name in weight_map.items():
+        if not isinstance(name, str) or (name not in paths and not _stays_inside(name)):
+            raise FormatError(
+                f"{file.location}: the weight_map puts {quoted(tensor)} in {quoted(name)}, "
+                "which is not a file inside the model's folder."
+            )
+        if name not in paths:
+            paths[name] = posixpath.normpath(posixpath.join(posixpath.dirname(index), name))
+    check_limit(file.location, "the number of files", len(paths), MAX_FILES)
+    if all(map(sets.is_foreign, paths)):
+        raise sets.no_weights(file.location, paths)
+    weight_map = {tensor: paths[name] for tensor, name in weight_map.items()}
+    return Component(tuple(sorted(set(paths.values()))), index=index, weight_map=weight_map)
+
+
+def _stays_inside(name: str) -> bool:
+    return name.isprintable() and not re.search(r"^$|^/|\\|:|(^|/)\.\.(/|$)", name)

@@ -1,0 +1,170 @@
+"""From a source to its logical matrices, reading only headers and the small files beside them."""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+from weightprint.errors import FormatError, first_few
+from weightprint.formats import matrices, metadata
+from weightprint.formats.checkpoint.files import Component, find_layout
+from weightprint.formats.checkpoint.shards import Contents, read_contents
+from weightprint.formats.checkpoint.side_files import open_if_present, read_card, read_json
+from weightprint.formats.containers.llama_cpp import Converter, scaled_apart
+from weightprint.formats.encodings.groups import read_packed
+from weightprint.formats.model import Adapter, Checkpoint, Hints, Matrix, Shard, Skipped, Span
+from weightprint.formats.selection import EVERYTHING, Selection, select
+from weightprint.sources.base import File, Source
+
+_LORA_FACTOR = re.compile(r"[._]lora[._](embedding_)?([AaBb]|up|down)\b")
+
+
+@dataclass(frozen=True, slots=True)
+class _Network:
+    """One component, read."""
+
+    contents: Contents
+    config: dict[str, Any]
+    matrices: list[Matrix]
+    skipped: list[Skipped]
+
+
+async def read_checkpoint(source: Source, selection: Selection = EVERYTHING) -> Checkpoint:
+    """Plan what to read of a file, a folder, an index or a split GGUF.
+
+    Raises `FormatError` if the checkpoint is malformed or not whole, `UsageError` if the
+    selection leaves nothing, and `SourceError` if a file cannot be fetched.
+    """
+    layout = await find_layout(source)
+    warnings = list(layout.warnings)
+    networks = [await _read_network(source, each, warnings) for each in layout.components]
+    main, network = layout.components[0], networks[0]
+    adapter = await _read_adapter(source, main, network.contents, warnings)
+    card_name = "README.md" if main.prefix else main.beside("README.md")
+    card = await _read_optional(source, card_name, read_card, warnings)
+    tokens = network.contents.metadata.get("tokenizer.ggml.tokens")
+    checkpoint = Checkpoint(
+        shards=_by_file(matrix for each in networks for matrix in each.matrices),
+        skipped=(*layout.skipped, *(entry for each in networks for entry in each.skipped)),
+        hints=_hints(main, network, card, adapter, warnings),
+        warnings=tuple(warnings),
+        adapter=adapter,
+        files=tuple(name for component in layout.components for name in component.files),
+        ignored_files=layout.ignored,
+        stored={name: t for each in networks for name, t in each.contents.tensors.items()},
+        tokens=tokens if isinstance(tokens, Span) else None,
+    )
+    _check_names(source.location, checkpoint)
+    checkpoint = select(source.location, checkpoint, selection)
+    for matrix in checkpoint.matrices:
+        matrices.check_size(source.location, matrix)
+    return checkpoint
+
+
+async def _read_network(source: Source, component: Component, warnings: list[str]) -> _Network:
+    contents = await read_contents(source, component)
+    warnings += contents.warnings
+    if not contents.tensors:
+        raise FormatError(f"{source.location}: {component.files[0]} holds no tensors.")
+    config: dict[str, Any] = {}
+    if contents.is_gguf:
+        converter = Converter(contents.metadata)
+        warnings += converter.warnings(contents.tensors)
+        skipped = scaled_apart(contents.tensors)
+        used = {entry.name for entry in skipped}
+        plain, left_out = matrices.plain_matrices(source.location, contents.without(used))
+        found = [converter.undo(matrix) for matrix in plain]
+    else:
+        config = await _read_optional(source, component.beside("config.json"), read_json, warnings)
+        found, skipped, used = await read_packed(contents.tensors, config, source)
+        tensors = contents.without(used)
+        input_first = matrices.input_first_shapes(
+            tensors, metadata.from_config(config).architecture
+        )
+        plain, left_out = matrices.plain_matrices(source.location, tensors, input_first)
+        found += plain
+    skipped += left_out
+    if lost := [entry.name for entry in skipped if entry.unread_values]:
+        warnings.append(f"Skipped weights that cannot be decoded: {first_few(lost)}.")
+    return _Network(contents, config, found, [*contents.skipped, *skipped])
+
+
+async def _read_optional(
+    source: Source,
+    name: str,
+    read: Callable[[File], Awaitable[dict[str, Any]]],
+    warnings: list[str],
+) -> dict[str, Any]:
+    """A file that only labels the model: absent it says nothing, and broken it is a warning."""
+    file = await open_if_present(source, name)
+    try:
+        return await read(file) if file else {}
+    except FormatError as error:
+        warnings.append(f"{error} It was ignored.")
+        return {}
+
+
+async def _read_adapter(
+    source: Source, component: Component, contents: Contents, warnings: list[str]
+) -> Adapter | None:
+    if contents.metadata.get("general.type") == "adapter":
+        bases = first_few(metadata.from_gguf(contents.metadata).claimed_parents) or "another model"
+        raise FormatError(
+            f"{source.location}: this is a GGUF LoRA adapter for {bases}, not a model. Give the "
+            "PEFT folder that it was made from, or merge it with llama-export-lora."
+        )
+    is_named_so = posixpath.basename(component.files[0]).startswith("adapter_model")
+    if not is_named_so and not any(
+        "lora" in n and _LORA_FACTOR.search(n) for n in contents.tensors
+    ):
+        return None
+    if file := await open_if_present(source, component.beside("adapter_config.json")):
+        return metadata.parse_adapter(file.location, await read_json(file))
+    if is_named_so:
+        raise FormatError(
+            f"{source.location}: this is an adapter, but the adapter_config.json that names its "
+            "base and its scale is missing. Put it beside the weights."
+        )
+    warnings.append("There is no adapter_config.json, so LoRA factors are read as they are.")
+    return None
+
+
+def _hints(
+    component: Component,
+    network: _Network,
+    card: dict[str, Any],
+    adapter: Adapter | None,
+    warnings: list[str],
+) -> Hints:
+    contents = network.contents
+    if component.prefix:  # a pipeline's components have no head count in common
+        return metadata.with_card(Hints(), card)
+    own = (
+        metadata.from_gguf(contents.metadata)
+        if contents.is_gguf
+        else metadata.from_config(network.config)
+    )
+    own = metadata.with_card(own, card)
+    if adapter:
+        return metadata.with_adapter(own, adapter)
+    if any(entry.unread_values for entry in contents.skipped):  # the head may be in another shard
+        return own
+    aliases, doubts = metadata.tied_head(contents.tensors, network.config, contents.is_gguf)
+    warnings += doubts
+    return replace(own, aliases=aliases)
+
+
+def _by_file(found: Iterable[Matrix]) -> tuple[Shard, ...]:
+    ordered = sorted(found, key=lambda matrix: (matrix.spans[0].file, matrix.spans[0].offset))
+    groups = groupby(ordered, lambda matrix: matrix.spans[0].file)
+    return tuple(Shard(file, tuple(group)) for file, group in groups)
+
+
+def _check_names(location: str, checkpoint: Checkpoint) -> None:
+    """A prefix, a stack's index or a packed weight's plain name can repeat a stored name."""
+    names = Counter(matrix.name for matrix in checkpoint.matrices)
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise FormatError(f"{location}: two weights share a name: {first_few(repeated)}.")

@@ -1,0 +1,124 @@
+"""Choose one set of weight files from a folder, by their names alone."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from weightprint.errors import FormatError, first_few
+from weightprint.formats.containers.unsupported import FOREIGN_ENDINGS
+from weightprint.formats.limits import MAX_FILES, check_limit
+
+STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", "consolidated", "adapter_model")
+"""What libraries call a whole model, best first."""
+VARIANTS = ("", "fp32", "bf16", "fp16")
+"""The most exact first."""
+
+_NUMBERED = re.compile(
+    r"(?s)(?P<head>.*[-_.])(?P<part>\d{1,9})-of-(?P<count>\d{1,9})(?P<tail>\..*)"
+)
+_INDEX = re.compile(r"\.safetensors\.index(\.[^./]+)?\.json$")
+# Beside a quantization's label, `imatrix` only says how the weights were rounded.
+_GGUF_SIDECAR = re.compile(r"(?i)(^|[-_.])mmproj|^mtp-|^(?!.*q\d_)(.*[-_.])?imatrix")
+_TRAINING_STATE = re.compile(r"training_args|optimizer|scheduler|rng_state|scaler")
+
+
+@dataclass(frozen=True, slots=True)
+class WeightSet:
+    """One copy of a model: a file, numbered files, or an index that names its files."""
+
+    files: tuple[str, ...]
+    """Those that exist, or the index."""
+
+    @property
+    def name(self) -> str:
+        return self.files[0]
+
+    @property
+    def is_index(self) -> bool:
+        return self.name.endswith(".json")
+
+    @property
+    def is_whole_model(self) -> bool:
+        """By its name, not an adapter or a stray part such as a projector."""
+        return self.is_index or len(self.files) > 1 or self._words[0] in STEMS[:-1]
+
+    @property
+    def _words(self) -> list[str]:
+        plain = re.sub(r"[-_.]\d+-of-\d+", "", posixpath.basename(self.name))
+        return [w for w in plain.split(".") if w not in ("safetensors", "index", "json")] or [""]
+
+    def rank(self) -> tuple[bool, int, int, bool, bool]:
+        """Lower is better."""
+        stem, *variant = self._words
+        if stem not in STEMS:
+            return self.name.lower().endswith(".gguf"), len(STEMS), 0, not self.is_index, False
+        return (
+            self.name.lower().endswith(".gguf"),
+            STEMS.index(stem),
+            (*VARIANTS, ".".join(variant)).index(".".join(variant)),
+            not self.is_index,
+            bool(missing_parts(self.name, self.files)),
+        )
+
+
+def is_weights(name: str) -> bool:
+    file = posixpath.basename(name)
+    if file.lower().endswith(".gguf"):
+        return not _GGUF_SIDECAR.search(file)
+    is_readable = file.lower().endswith(".safetensors") or bool(_INDEX.search(file))
+    return is_readable and not _TRAINING_STATE.match(file)
+
+
+def is_foreign(name: str) -> bool:
+    stem, ending = posixpath.splitext(posixpath.basename(name))
+    return ending.lower() in FOREIGN_ENDINGS and not _TRAINING_STATE.match(stem)
+
+
+def all_parts(name: str) -> list[str]:
+    """Every file of the set that `model-00002-of-00003.gguf` belongs to; else just `name`."""
+    found = _NUMBERED.fullmatch(name)
+    if not found or "/" in found["tail"]:
+        return [name]
+    head, part, count, tail = found.groups()
+    check_limit(name, "the number of files", int(count), MAX_FILES)
+    first = min(int(part), 1)
+    width = len(part) if part.startswith("0") or len(part) > len(count.lstrip("0")) else 1
+    numbers = range(first, first + int(count))
+    return [f"{head}{number:0{width}}-of-{count}{tail}" for number in numbers] or [name]
+
+
+def missing_parts(name: str, present: Iterable[str]) -> list[str]:
+    return sorted(set(all_parts(name)).difference(present))
+
+
+def weight_sets(names: Iterable[str]) -> list[WeightSet]:
+    """The sets among the weight files of one folder, best first."""
+    groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for name in sorted(names, key=lambda name: (len(name), name)):
+        found = _NUMBERED.fullmatch(name)
+        groups[found.group("head", "count", "tail") if found else (name,)].append(name)
+    return sorted((WeightSet(tuple(files)) for files in groups.values()), key=WeightSet.rank)
+
+
+def ambiguous(location: str, choices: Collection[str]) -> FormatError:
+    return FormatError(
+        f"{location}: this holds {len(choices)} models, or copies of one: "
+        f"{first_few(sorted(choices))}. Give the path of the one to read "
+        "(on the Hub, hf://ORG/NAME/PATH)."
+    )
+
+
+def no_weights(location: str, names: Iterable[str]) -> FormatError:
+    foreign = sorted(filter(is_foreign, names))
+    for ending, (kind, advice) in FOREIGN_ENDINGS.items():
+        if files := [name for name in foreign if name.lower().endswith(ending)]:
+            return FormatError(
+                f"{location}: there are no safetensors or GGUF weights here, only {kind} ones "
+                f"({first_few(files)}). {advice}"
+            )
+    return FormatError(
+        f"{location}: there is no safetensors or GGUF checkpoint here. "
+        "Give a model's folder, its weight file or its index."
+    )

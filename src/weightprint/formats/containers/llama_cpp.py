@@ -1,0 +1,202 @@
+"""Undo what llama.cpp's converter does to a Hugging Face model, by GGUF architecture.
+
+The tables follow the converter's source; `benchmarks/conversions.py` holds them against it.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from weightprint.formats.model import Encoding, Matrix, Skipped, StoredTensor
+from weightprint.formats.roles import Role, role_of
+
+
+def _each(architectures: str) -> frozenset[str]:
+    return frozenset(architectures.split())
+
+
+ROTARY_PAIRED = _each(
+    "arcee arctic baichuan bailingmoe chameleon deci deepseek granite granite_swa "
+    "granitehybrid granitemoe graniteswitch internlm2 llada llama llama-embed minicpm mistral3 "
+    "muse-glimmer muse-spark nanbeige nemotron_h nemotron_h_moe olmo smollm3 xverse"
+)
+"""In each head of Q and K, the two halves were interleaved."""
+TILED_VALUE_HEADS = _each("qwen35 qwen35moe")
+"""Linear attention's value heads went from grouped by key head to tiled."""
+VALUE_HEAD_PARTS = {
+    **dict.fromkeys(("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"), (False, 1)),
+    **dict.fromkeys(("attn_qkv", "ssm_conv1d"), (True, 1)),
+    "ssm_beta_alpha": (False, 2),
+    "attn_qkv_gate": (True, 2),
+}
+"""Whether Q and K rows come first, and how many runs of value heads were fused."""
+SHIFTED_NORMS = _each(
+    "gemma gemma2 gemma3 gemma-embedding minimax-m3 nemotron plamo3 qwen35 qwen35moe qwen3next "
+    "step35"
+)
+"""1 was added to the gain of every norm but that of linear attention."""
+OTHER_SHIFTS = {
+    "plamo2": {
+        "attn_norm": 1.0,
+        "ffn_norm": 1.0,
+        "output_norm": 1.0,
+        "post_attention_norm": 1 / 5,
+        "post_ffw_norm": 5**-1.5,
+    },
+    "plamo3": {"post_attention_norm": 1 / 5, "post_ffw_norm": 5**-1.5},
+}
+EXPONENTIATED = _each(
+    "falcon-h1 granitehybrid jamba kimi-linear mamba mamba2 nemotron_h nemotron_h_moe plamo2 "
+    "qwen35 qwen35moe qwen3next"
+)
+"""`A_log` became -exp(A_log)."""
+TRANSPOSED = _each("gpt2 jais")
+"""A layer's matrices are [in, out] in the original."""
+QKV_BY_HEAD = _each("bloom gptneox")
+"""The original has q, k and v together for each head."""
+NOT_UNDONE = {
+    "baichuan": "split W_pack",
+    "falcon-h1": "multiplied most matrices by constants",
+    "gpt-oss": "split gate_up_proj into its even and odd rows",
+    "internlm2": "split wqkv by head",
+    "jais": "scaled the embedding and the head",
+    "qwen3next": "split in_proj_qkvz by head",
+}
+"""Changes that need more than one tensor, or numbers that the file does not keep."""
+
+CONVERTED_NAMES = ("blk.", "output_norm.")
+"""How the names of all the tensors that it changes begin."""
+
+Order = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Converter:
+    """What was done to one GGUF model."""
+
+    metadata: Mapping[str, object]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture"))
+
+    def count(self, key: str, role: Role) -> int:
+        """One of the architecture's sizes, which may differ by layer; 0 if it is not given."""
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        if isinstance(value, tuple) and role.layer is not None and role.layer < len(value):
+            value = value[role.layer]
+        return value if type(value) is int and value > 0 else 0
+
+    def undo(self, matrix: Matrix) -> Matrix:
+        role = role_of(matrix.name)
+        # These keys do not describe a vision or audio tower, and the converter renames all it sees.
+        if role.stack or not matrix.name.startswith(CONVERTED_NAMES):
+            return matrix
+        if role.part == "ssm_norm":  # Mamba 2 cuts this vector into groups
+            matrix = _as_vector(matrix)
+        if self.architecture in TRANSPOSED and role.layer is not None and not matrix.is_vector:
+            return replace(matrix, shape=matrix.shape[::-1], transposed=True)
+        order = _ORDERS.get(self.architecture, _no_order)(self, role, matrix.shape[0])
+        options = dict(self._value_options(role, matrix))
+        return replace(matrix, encoding=Encoding(matrix.encoding.kind, options), row_order=order)
+
+    def warnings(self, tensors: Mapping[str, StoredTensor]) -> list[str]:
+        change = NOT_UNDONE.get(self.architecture)
+        if any(name.endswith(".attn_k_b.weight") for name in tensors):
+            change = "split kv_b_proj by head"
+        if not change:
+            return []
+        return [
+            f"The GGUF converter {change}, which is not undone: against the original "
+            "safetensors, those tensors may count as changed."
+        ]
+
+    def _value_options(self, role: Role, matrix: Matrix) -> Iterator[tuple[str, float | str]]:
+        architecture = self.architecture
+        is_gain = role.projection == "norm" and role.part != "ssm_norm" and not role.is_bias
+        shift = float(is_gain and architecture in SHIFTED_NORMS)
+        if shift := OTHER_SHIFTS.get(architecture, {}).get(role.part, shift):
+            yield "add", -shift
+        if architecture in EXPONENTIATED and role.part == "ssm_a":
+            yield "transform", "log-negated"
+        is_tiled = architecture in TILED_VALUE_HEADS and role.part == "ssm_out"
+        if is_tiled and (order := _tiled(self, role, matrix.columns)):
+            yield from {"column_tiles": order[1], "column_heads": order[2]}.items()
+
+
+def scaled_apart(tensors: Mapping[str, StoredTensor]) -> list[Skipped]:
+    """An NVFP4 weight whose second scale is a tensor of its own is wrong without that scale."""
+    return [
+        Skipped(name, "NVFP4 with a separate scale cannot be decoded", tensor.size)
+        for name, tensor in tensors.items()
+        if tensor.dtype == "NVFP4" and name.removesuffix("weight") + "scale" in tensors
+    ]
+
+
+def _as_vector(matrix: Matrix) -> Matrix:
+    return replace(matrix, shape=(matrix.size,), rows=1, columns=matrix.size)
+
+
+def _fitted(lines: int, *axes: int) -> Order:
+    """The axes, with the one given as -1 sized to make `lines`; nothing if they cannot."""
+    known = -math.prod(axes)
+    if known <= 0 or lines <= 0 or lines % known:
+        return ()
+    return tuple(lines // known if axis == -1 else axis for axis in axes)
+
+
+def _unmoved(lines: int) -> Order:
+    return (1, 1, 1, lines) if lines else ()
+
+
+def _head_counts(converter: Converter, role: Role) -> tuple[int, int]:
+    heads = converter.count("attention.head_count", role)
+    return heads, converter.count("attention.head_count_kv", role) or heads
+
+
+def _no_order(converter: Converter, role: Role, lines: int) -> Order:
+    return ()
+
+
+def _rotary_order(converter: Converter, role: Role, lines: int) -> Order:
+    heads, kv_heads = _head_counts(converter, role)
+    if role.part != "attn_qkv":
+        return _fitted(lines, {"attn_q": heads, "attn_k": kv_heads}.get(role.part, 0), -1, 2, 1)
+    values = lines // max(heads + 2 * kv_heads, 1) * kv_heads  # fused after Q and K were reordered
+    order = _fitted(lines - values, heads + kv_heads, -1, 2, 1)
+    return order and (*order, *_unmoved(values))
+
+
+def _qkv_order(converter: Converter, role: Role, lines: int) -> Order:
+    heads, _ = _head_counts(converter, role)
+    return _fitted(lines, 1, 3, heads, -1) if role.part == "attn_qkv" else ()
+
+
+def _falcon_order(converter: Converter, role: Role, lines: int) -> Order:
+    heads, groups = _head_counts(converter, role)
+    if role.part != "attn_qkv" or groups < 2 or heads % groups or lines % (heads + 2 * groups):
+        return ()
+    return groups, heads // groups, lines // (heads + 2 * groups)
+
+
+def _tiled(converter: Converter, role: Role, lines: int, fused: int = 1) -> Order:
+    key_heads = converter.count("ssm.group_count", role)
+    tiles = converter.count("ssm.time_step_rank", role) // max(key_heads, 1)
+    return _fitted(lines, fused, tiles, key_heads, -1) if tiles > 1 else ()
+
+
+def _value_head_order(converter: Converter, role: Role, lines: int) -> Order:
+    if role.part not in VALUE_HEAD_PARTS:
+        return ()
+    follows_keys, fused = VALUE_HEAD_PARTS[role.part]
+    keys = 2 * converter.count("ssm.group_count", role) * converter.count("ssm.state_size", role)
+    order = _tiled(converter, role, lines - keys * follows_keys, fused)
+    return order and (*_unmoved(keys * follows_keys), *order)
+
+
+_ORDERS: dict[str, Callable[[Converter, Role, int], Order]] = {
+    **dict.fromkeys(ROTARY_PAIRED, _rotary_order),
+    **dict.fromkeys(QKV_BY_HEAD, _qkv_order),
+    **dict.fromkeys(TILED_VALUE_HEADS, _value_head_order),
+    "falcon": _falcon_order,
+}

@@ -1,0 +1,103 @@
+"""From the stored bytes of any run of rows to float32, by the table of decoders."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weightprint.formats.encodings import transforms
+from weightprint.formats.encodings.base import Bounds, Buffer, Decoder, Floats, Window, row_norms
+from weightprint.formats.encodings.bitsandbytes import FOUR_BIT
+from weightprint.formats.encodings.floats import FLOATS
+from weightprint.formats.encodings.ggml import BLOCK_TYPES
+from weightprint.formats.encodings.gptq import GROUPED
+from weightprint.formats.encodings.scaled import SCALED
+from weightprint.formats.model import Matrix, Span
+
+DECODER_VERSION = 1
+"""Raised whenever the same bytes would give other values or another noise."""
+
+DECODERS: dict[str, Decoder] = {**FLOATS, **BLOCK_TYPES, **SCALED, **GROUPED, **FOUR_BIT}
+"""By `Encoding.kind`."""
+
+TRANSFORMS = {"add", "transform", "column_tiles"}
+"""The options of an encoding that undo what a converter did to the values."""
+
+
+def nominal_bits(kind: str) -> float:
+    """About how many bits a type spends on a value: of two types, the lower is the coarser."""
+    return DECODERS[kind].bits
+
+
+def row_spans(matrix: Matrix, start: int, stop: int) -> tuple[Span, ...]:
+    """The bytes that stored rows `start` to `stop` need: one part of each of the matrix's spans."""
+    return DECODERS[matrix.encoding.kind].spans(matrix, start, stop)
+
+
+def decode(matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer]) -> Floats:
+    """Stored rows as a new [rows, columns] array. `buffers` holds the bytes of `row_spans`."""
+    values = open_window(matrix, start, stop, buffers).values
+    options = matrix.encoding.options
+    if options.get("transform") == "log-negated":
+        return transforms.log_negated(values)
+    values = transforms.untile_columns(matrix, values)
+    return values + np.float32(options["add"]) if "add" in options else values
+
+
+def rounding_steps(
+    matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer], values: Floats | None = None
+) -> Floats:
+    """The distance between storable values around each value, as [rows, columns]."""
+    window = open_window(matrix, start, stop, buffers, values)
+    with np.errstate(all="ignore"):
+        steps = window.decoder.steps(window)
+        steps = np.repeat(steps, matrix.columns // steps.shape[1], axis=1)
+        steps = transforms.untile_columns(matrix, steps)
+        if "transform" in matrix.encoding.options:
+            steps /= np.abs(window.values)
+        return steps
+
+
+def rounding_noise(
+    matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer], values: Floats | None = None
+) -> Floats:
+    """The norm that storage rounding is expected to have added to each stored row.
+
+    `values` is what `decode` gave, if it was called; the common block types do not need it.
+    """
+    if "transform" in matrix.encoding.options:
+        steps = np.nan_to_num(rounding_steps(matrix, start, stop, buffers), posinf=0)
+        return row_norms(steps) / np.float32(math.sqrt(12))
+    window = open_window(matrix, start, stop, buffers, values)
+    with np.errstate(all="ignore"):
+        noise = window.decoder.noise(window)
+    noise[~np.isfinite(noise)] = 0
+    return noise
+
+
+def rounding_bounds(
+    matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer], values: Floats
+) -> Bounds | None:
+    """How far from each of `values` its original may lie. None if the type sets no such bound."""
+    if TRANSFORMS & matrix.encoding.options.keys():
+        steps = rounding_steps(matrix, start, stop, buffers) + np.abs(np.spacing(values))
+        return Bounds(4 * steps, 4 * steps)  # The transform was rounded too, there and back.
+    window = open_window(matrix, start, stop, buffers, values)
+    with np.errstate(all="ignore"):
+        return window.decoder.bounds(window)
+
+
+def logical_order(matrix: Matrix) -> NDArray[np.intp] | None:
+    """The logical index of each stored row (of each value, for a vector); None if the same."""
+    return transforms.logical_indices(matrix.row_order) if matrix.row_order else None
+
+
+def open_window(
+    matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer], values: Floats | None = None
+) -> Window:
+    """The rows as stored, before any transform. `values` from `decode` saves decoding again."""
+    window = Window(DECODERS[matrix.encoding.kind], matrix, start, stop, buffers)
+    if values is not None and not TRANSFORMS & matrix.encoding.options.keys():
+        vars(window)["values"] = values
+    return window

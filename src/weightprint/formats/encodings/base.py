@@ -1,0 +1,146 @@
+"""What every decoder is given, and what it must answer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weightprint.formats.model import Matrix, Span
+
+Floats = NDArray[np.float32]
+Buffer = bytes | bytearray | memoryview | NDArray[np.uint8]
+
+_NUMPY_CODES = {
+    "BOOL": "?",
+    "C64": "<c8",
+    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+    **{f"I{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
+    **{f"U{8 * size}": f"<u{size}" for size in (1, 2, 4, 8)},
+}
+_ML_DTYPES_NAMES = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+
+
+class _Dtypes(Mapping[str, np.dtype[Any]]):
+    """Imports ml_dtypes on first need: that takes longer than indexing a small model does."""
+
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        if name not in _ML_DTYPES_NAMES:
+            return np.dtype(_NUMPY_CODES[name])
+        import ml_dtypes
+
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _ML_DTYPES_NAMES[name]))
+        return dtype
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NUMPY_CODES | _ML_DTYPES_NAMES)
+
+    def __len__(self) -> int:
+        return len(_NUMPY_CODES | _ML_DTYPES_NAMES)
+
+
+DTYPES = _Dtypes()
+
+
+class Stride(NamedTuple):
+    """Each `size` bytes of a span serve the next `values` values of the matrix, in stored order."""
+
+    values: int
+    size: int
+
+
+class Bounds(NamedTuple):
+    """How far below and above each decoded value its original may lie."""
+
+    below: Floats
+    above: Floats
+
+
+@dataclass(frozen=True)
+class Window:
+    """Stored rows `start` to `stop` of a matrix, with the bytes of each span that they need."""
+
+    decoder: "Decoder"
+    matrix: Matrix
+    start: int
+    stop: int
+    buffers: Sequence[Buffer]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.stop - self.start, self.matrix.columns
+
+    @cached_property
+    def values(self) -> Floats:
+        # A NaN or an overflow in the file is for the caller to find and name.
+        with np.errstate(all="ignore"):
+            return self.decoder.decode(self)
+
+    def part(self, index: int, dtype: str = "U8") -> NDArray[Any]:
+        return np.frombuffer(self.buffers[index], DTYPES[dtype])
+
+    def number(self, option: str) -> int:
+        return int(self.matrix.encoding.options[option])
+
+
+class Decoder(ABC):
+    """One way of storing weights."""
+
+    bits: float
+    """About how many bits are spent on a value."""
+    caveat = ""
+    """Honest ways of making this type that can move a value out of its bounds."""
+
+    @abstractmethod
+    def strides(self, matrix: Matrix) -> Sequence[Stride]:
+        """One for each of the matrix's spans."""
+
+    @abstractmethod
+    def decode(self, window: Window) -> Floats:
+        """The values, as [rows, columns]."""
+
+    @abstractmethod
+    def steps(self, window: Window) -> Floats:
+        """The typical distance between storable values, as [rows, runs].
+
+        A row is cut into runs of equal length that share a step.
+        """
+
+    @abstractmethod
+    def bounds(self, window: Window) -> Bounds | None:
+        """What rounding to nearest allows. None if single values are not bound."""
+
+    def noise(self, window: Window) -> Floats:
+        """The expected norm of each row's rounding error: uniform within a step."""
+        steps = self.steps(window)
+        run = window.matrix.columns / steps.shape[1]
+        return row_norms(steps) * np.float32(np.sqrt(run / 12))
+
+    def spans(self, matrix: Matrix, start: int, stop: int) -> tuple[Span, ...]:
+        strided = zip(matrix.spans, self.strides(matrix), strict=True)
+        return tuple(span_of_rows(span, stride, matrix, start, stop) for span, stride in strided)
+
+
+def span_of_rows(span: Span, stride: Stride, matrix: Matrix, start: int, stop: int) -> Span:
+    begin = start * matrix.columns // stride.values * stride.size
+    end = min(ceil_div(stop * matrix.columns, stride.values) * stride.size, span.length)
+    return Span(span.file, span.offset + begin, end - begin)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def row_norms(values: Floats) -> Floats:
+    norms: Floats = np.sqrt(np.einsum("ij,ij->i", values, values))
+    return norms

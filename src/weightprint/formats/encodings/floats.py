@@ -1,0 +1,73 @@
+"""Weights stored as plain floating-point numbers."""
+
+import math
+
+import numpy as np
+
+from weightprint.formats.encodings.base import Bounds, Decoder, Floats, Stride, Window, row_norms
+from weightprint.formats.model import Matrix
+
+MEAN_INVERSE_SQUARE = 3 / (8 * math.log(2))
+"""The mean of 1/m² over significands m that are spread evenly on a log scale."""
+EXPONENT_BITS = np.uint32(0x7F800000)
+NEGLIGIBLE = 1 << 13
+"""Beside a float32 this many times larger, a value adds nothing to their hypotenuse."""
+
+
+class FloatDecoder(Decoder):
+    def __init__(self, dtype: str, bits: int, fraction_bits: int, smallest_power: int) -> None:
+        self.dtype = dtype
+        self.bits = bits
+        self.epsilon = np.float32(2.0**-fraction_bits)
+        self.relative_noise = self.epsilon * np.float32(math.sqrt(MEAN_INVERSE_SQUARE / 12))
+        self.smallest_step = np.float32(2.0**smallest_power)
+
+    def strides(self, matrix: Matrix) -> list[Stride]:
+        return [Stride(1, int(self.bits) // 8)]
+
+    def decode(self, window: Window) -> Floats:
+        if self.dtype == "BF16":  # The top half of a float32, which spares importing ml_dtypes.
+            bits = np.left_shift(window.part(0, "U16"), 16, dtype=np.uint32)
+            widened: Floats = bits.view(np.float32).reshape(window.shape)
+            return widened
+        return window.part(0, self.dtype).astype(np.float32).reshape(window.shape)
+
+    def steps(self, window: Window) -> Floats:
+        return self.spacing(window.values)
+
+    def bounds(self, window: Window) -> Bounds:
+        half_steps = self.steps(window) * np.float32(0.5)
+        return Bounds(half_steps, half_steps)
+
+    def noise(self, window: Window) -> Floats:
+        return self.noise_of_norms(row_norms(window.values), window.matrix.columns)
+
+    def spacing(self, values: Floats) -> Floats:
+        """The step from each value to the next one away from zero."""
+        powers_of_two = (values.view(np.uint32) & EXPONENT_BITS).view(np.float32)
+        steps: Floats = np.maximum(powers_of_two * self.epsilon, self.smallest_step)
+        return steps
+
+    def noise_of_norms(self, norms: Floats, length: int) -> Floats:
+        """The expected rounding error of lines of `length` values, from their norms alone."""
+        subnormal = self.smallest_step * np.float32(math.sqrt(length / 12))
+        noise: Floats = norms * self.relative_noise
+        # Arithmetic on subnormals is slow, and nearly always too small to count.
+        if (noise <= subnormal * NEGLIGIBLE).any():
+            noise = np.hypot(noise, (norms > 0) * subnormal)
+        return noise
+
+
+FLOATS = {
+    decoder.dtype: decoder
+    for decoder in (
+        FloatDecoder("F64", 64, 23, -149),  # It is read as float32, so that is its rounding.
+        FloatDecoder("F32", 32, 23, -149),
+        FloatDecoder("F16", 16, 10, -24),
+        FloatDecoder("BF16", 16, 7, -133),
+        FloatDecoder("F8_E4M3", 8, 3, -9),
+        FloatDecoder("F8_E5M2", 8, 2, -16),
+        FloatDecoder("F8_E4M3FNUZ", 8, 3, -10),
+        FloatDecoder("F8_E5M2FNUZ", 8, 2, -17),
+    )
+}

@@ -1,0 +1,317 @@
+"""Rows of codes times a table of scales: FP8, I8, compressed-tensors, MXFP4 and NVFP4.
+
+The spans are the codes and the scales, then those of `zeros`, `groups` and `global` that the
+encoding's options name. One scale serves `block_rows` × `block_columns` values.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weightprint.errors import FormatError
+from weightprint.formats.encodings.base import (
+    DTYPES,
+    Decoder,
+    Floats,
+    Stride,
+    Window,
+    ceil_div,
+    row_norms,
+)
+from weightprint.formats.encodings.floats import FLOATS
+from weightprint.formats.encodings.packing import Group, UndecodableError, block_length, require_fit
+from weightprint.formats.encodings.rounding import (
+    E2M1,
+    GridDecoder,
+    RoundingGrid,
+    integers,
+    unpack,
+    unpack_down,
+)
+from weightprint.formats.model import Encoding, Matrix, Span, StoredTensor
+
+HALF_PRECISION_ERROR = 2.0**-8
+"""One rounding to BF16. PyTorch's quantizers work in the model's own dtype."""
+CALIBRATION = "GPTQ's error compensation, AWQ's or SmoothQuant's rescaling, or a search for scales"
+FLOAT8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
+
+
+def torch_grid(
+    levels: Floats, scales: Floats, zeros: Floats | float, clipping: float
+) -> RoundingGrid:
+    """A grid whose scale, quotient and sum with the zero point may each have been rounded."""
+    size = np.abs(scales)
+    error = np.float32(3 * HALF_PRECISION_ERROR) * size
+    return RoundingGrid(
+        levels,
+        scales,
+        offsets=-zeros * scales,
+        scale_error=error,
+        offset_error=error * np.abs(zeros),
+        clipping=np.float32(clipping) * size,
+    )
+
+
+def checked_groups(window: Window, groups: NDArray[Any], count: int) -> NDArray[Any]:
+    if groups.min() < 0 or groups.max() >= count:
+        raise FormatError(
+            f"{window.matrix.spans[0].file}: the g_idx of {window.matrix.name} names groups that "
+            "do not fit its scales or its config. Fetch or quantize the checkpoint again."
+        )
+    return groups
+
+
+@dataclass
+class ScaledDecoder(GridDecoder):
+    bits: float
+    levels: Floats
+    read_levels: Callable[[NDArray[np.uint8]], Floats]
+    """From rows of bytes to their levels, with any padding left on."""
+    clipping: float
+    """In units of the scale."""
+    gain: float = 1
+    caveat: str = CALIBRATION
+
+    def strides(self, matrix: Matrix) -> list[Stride]:
+        strides = [Stride(matrix.columns, matrix.spans[0].length // matrix.rows)]
+        if len(matrix.spans) > 1:
+            block_rows = int(matrix.encoding.options["block_rows"])
+            size = matrix.spans[1].length // ceil_div(matrix.rows, block_rows)
+            strides.append(Stride(block_rows * matrix.columns, size))
+        return strides + [Stride(matrix.size, span.length) for span in matrix.spans[2:]]
+
+    def decode(self, window: Window) -> Floats:
+        rows, columns = window.shape
+        scales, zeros = self.tables(window)
+        levels = self.read_levels(window.part(0).reshape(rows, -1))[:, :columns]
+        return ((levels.reshape(*scales.shape[:2], -1) - zeros) * scales).reshape(window.shape)
+
+    def grid(self, window: Window) -> RoundingGrid:
+        return torch_grid(self.levels, *self.tables(window), self.clipping)
+
+    def steps(self, window: Window) -> Floats:
+        return np.abs(self.tables(window)[0][..., 0]) * np.float32(self.gain)
+
+    def tables(self, window: Window) -> tuple[Floats, Floats | float]:
+        """The scale and the zero point of each run of each row."""
+        matrix, options = window.matrix, window.matrix.encoding.options
+        if len(matrix.spans) == 1:
+            return np.ones((window.shape[0], 1, 1), np.float32), 0
+        named = [name for name in ("zeros", "groups", "global") if name in options]
+        extra = {name: window.part(2 + at, str(options[name])) for at, name in enumerate(named)}
+        block_rows, block_columns = window.number("block_rows"), window.number("block_columns")
+        width = ceil_div(matrix.columns, block_columns)
+        bands = np.arange(window.start, window.stop) // block_rows
+        runs: NDArray[Any] | slice = slice(None)
+        if "groups" in extra:
+            runs = checked_groups(window, extra["groups"], width)
+        elif matrix.columns % block_columns and width > 1:
+            runs = np.arange(matrix.columns) // block_columns
+
+        scales = window.part(1, str(options["scales"])).astype(np.float32).reshape(-1, width)
+        scales = scales * np.float32(options.get("factor", 1))
+        if "global" in extra:
+            overall = extra["global"].astype(np.float32)
+            scales = scales / overall if options["global_divides"] else scales * overall
+        scales = scales[bands - bands[0]][:, runs, None]
+        if "zeros" not in extra:
+            return scales, 0
+        zeros = extra["zeros"].reshape(-1, width)
+        if options["zeros_packed"]:
+            bits = int(self.bits)
+            return scales, centre(unpack_down(zeros, bits)[bands], bits)[:, runs, None]
+        return scales, zeros[bands].astype(np.float32)[:, runs, None]
+
+
+class Float8Decoder(ScaledDecoder):
+    """The step grows with the value, as for any float."""
+
+    def __init__(self, dtype: str) -> None:
+        self.bits, self.plain = 8, FLOATS[dtype]
+        self.read_levels = lambda codes: self.table.take(codes)
+
+    @cached_property
+    def table(self) -> Floats:
+        """Made on first use, since it takes ml_dtypes, which is slow to import."""
+        return np.arange(256, dtype=np.uint8).view(DTYPES[self.plain.dtype]).astype(np.float32)
+
+    def grid(self, window: Window) -> RoundingGrid:
+        levels = self.table[np.isfinite(self.table)]
+        # A power-of-two scale lets values reach the next power of two above the top level.
+        return torch_grid(levels, *self.tables(window), clipping=float(levels.max()) / 7)
+
+    def steps(self, window: Window) -> Floats:
+        scales = np.abs(self.tables(window)[0])
+        levels = self.read_levels(window.part(0)).reshape(*scales.shape[:2], -1)
+        return (self.plain.spacing(levels) * scales).reshape(window.shape)
+
+    def noise(self, window: Window) -> Floats:
+        return row_norms(window.values) * self.plain.relative_noise
+
+
+def centre(codes: NDArray[np.uint8], bits: int) -> Floats:
+    return codes.astype(np.float32) - (1 << bits - 1)
+
+
+def packed_integers(rows: NDArray[np.uint8], bits: int) -> Floats:
+    return centre(unpack(rows, bits), bits)
+
+
+def four_bit_floats(rows: NDArray[np.uint8]) -> Floats:
+    return E2M1[unpack(rows, 4)]
+
+
+SCALED: dict[str, Decoder] = {
+    **{dtype.replace("F8", "FP8"): Float8Decoder(dtype) for dtype in FLOAT8},
+    "I8": ScaledDecoder(
+        8, integers(-128, 127), lambda rows: rows.view(np.int8).astype(np.float32), clipping=0.5
+    ),
+    **{
+        f"INT{bits}": ScaledDecoder(
+            bits,
+            integers(-(1 << bits - 1), (1 << bits - 1) - 1),
+            partial(packed_integers, bits=bits),
+            clipping=0.5,
+        )
+        for bits in range(2, 9)
+    },
+    "MX_FP4": ScaledDecoder(4, E2M1, four_bit_floats, clipping=1, gain=0.85),
+    "NV_FP4": ScaledDecoder(4, E2M1, four_bit_floats, clipping=2),
+}
+
+
+Options = dict[str, int | float | str]
+EXPONENTS = ("U8", "F8_E8M0")
+"""Scales of these dtypes are powers of two."""
+
+
+def byte_matrices(group: Group) -> list[Matrix]:
+    """FP8 or I8: one byte a value."""
+    codes, shape = group.codes, group.codes.shape
+    kind = codes.dtype.replace("F8", "FP8")
+    if not group.parts:
+        if group.config:
+            raise UndecodableError("its scale tensor is missing")
+        return split(group, Encoding(codes.dtype), shape, [codes])
+    if "SCB" in group.parts:
+        group.expect("SCB", optional=("format",))
+        if any(group.contents.get("format", b"")):
+            raise UndecodableError("bitsandbytes stored it in a GPU's tiled order")
+        return scaled(replace(group, parts={"scale": group.parts["SCB"]}), kind, shape, 1 / 127)
+    group.expect("scale", optional=("zeros", "groups"))
+    if codes.dtype not in FLOAT8 and group.parts["scale"].dtype in EXPONENTS:
+        return nibble_matrices(group)
+    return scaled(group, kind, shape)
+
+
+def word_matrices(group: Group) -> list[Matrix]:
+    """The `pack-quantized` format of compressed-tensors."""
+    group.expect("scale", "shape", optional=("zeros", "groups"))
+    codes, stated = group.codes, group.parts["shape"]
+    require_fit(stated, stated.dtype in ("I32", "I64") and stated.shape == (len(codes.shape),))
+    shape = tuple(np.frombuffer(group.contents["shape"], DTYPES[stated.dtype]).tolist())
+    widths = [bits for bits in range(2, 9) if ceil_div(shape[-1] * bits, 32) == codes.shape[-1]]
+    require_fit(codes, len(widths) == 1 and shape[:-1] == codes.shape[:-1])
+    return scaled(group, f"INT{widths[0]}", shape)
+
+
+def nibble_matrices(group: Group) -> list[Matrix]:
+    """MXFP4 or NVFP4: two four-bit floats a byte, the low one first."""
+    group.expect("scale", optional=("divisor", "multiplier"))
+    codes, scale = group.codes, group.parts["scale"]
+    blocked = codes.name.endswith("blocks")
+    require_fit(codes, not blocked or (len(codes.shape) > 2 and codes.shape[-1] == 16))
+    *lead, size = (*codes.shape[:-2], codes.shape[-2] * 16) if blocked else codes.shape
+    kind, block = ("MX_FP4", 32) if scale.dtype in EXPONENTS else ("NV_FP4", 16)
+    require_fit(scale, scale.dtype in (*EXPONENTS, "F8_E4M3"))
+    require_fit(scale, scale.shape == (*lead, ceil_div(2 * size, block)))
+    return scaled(group, kind, (*lead, 2 * size), stated=[1, block])
+
+
+def scaled(
+    group: Group, kind: str, shape: tuple[int, ...], factor: float = 1, stated: object = None
+) -> list[Matrix]:
+    scale, parts = group.parts["scale"], group.parts
+    rows, columns = matrix_shape(shape)
+    bands, runs = table_shape(scale, shape)
+    stated = stated or group.config.get("weight_block_size")
+    sizes = stated if isinstance(stated, list) and len(stated) == 2 else [None, None]
+    ragged = kind.startswith("FP8")
+    options: Options = {
+        "scales": "F8_E8M0" if scale.dtype in EXPONENTS else scale.dtype,
+        "block_rows": block_length(rows, bands, sizes[0], ragged_first=ragged),
+        "block_columns": block_length(columns, runs, sizes[1], ragged_first=ragged),
+        "factor": factor,
+    }
+    require_fit(scale, scale.dtype in (*FLOATS, *EXPONENTS) and all(options.values()))
+    tensors = [group.codes, scale]
+    if zeros := parts.get("zeros"):
+        packed = zeros.dtype == "I32" and kind.startswith("INT")
+        height = ceil_div(bands * int(kind[3:]), 32) if packed else bands
+        require_fit(zeros, zeros.dtype in DTYPES and table_shape(zeros, shape) == (height, runs))
+        options |= {"zeros": zeros.dtype, "zeros_packed": int(packed)}
+        tensors.append(zeros)
+    if groups := parts.get("groups"):
+        require_fit(groups, groups.dtype in ("I32", "I64") and groups.shape == (columns,))
+        options["groups"] = groups.dtype
+        tensors.append(groups)
+    if overall := parts.get("divisor") or parts.get("multiplier"):
+        require_fit(overall, overall.dtype in FLOATS and table_shape(overall, shape) == (1, 1))
+        options |= {"global": overall.dtype, "global_divides": int("divisor" in parts)}
+        tensors.append(overall)
+    return split(group, Encoding(kind, options), shape, tensors)
+
+
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    """The rows and columns of a weight, or of each weight in a stack."""
+    if len(shape) == 3:
+        return shape[1], shape[2]
+    return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
+
+
+def table_shape(table: StoredTensor, weight: tuple[int, ...]) -> tuple[int, int]:
+    """How many blocks a table has down and across each matrix of a weight."""
+    count, shape = math.prod(table.shape), table.shape
+    require_fit(table, count > 0)
+    if len(weight) == 3 and count > 1:
+        require_fit(table, shape[0] == weight[0])
+        count, shape = count // weight[0], shape[1:]
+    if len(shape) == 4 and shape[1] == shape[3] == 1:
+        shape = shape[::2]
+    if len(shape) == 2:
+        return shape[0], shape[1]
+    require_fit(table, count == 1 or count == shape[0] == matrix_shape(weight)[0])
+    return count, 1
+
+
+def split(
+    group: Group, encoding: Encoding, shape: tuple[int, ...], tensors: list[StoredTensor]
+) -> list[Matrix]:
+    """One matrix, or one for each expert of a stack."""
+    rows, columns = matrix_shape(shape)
+    if len(shape) != 3:
+        spans = tuple(tensor.span for tensor in tensors)
+        return [Matrix(group.name, shape, rows, columns, encoding, spans)]
+
+    def share(tensor: StoredTensor, index: int) -> Span:
+        if math.prod(tensor.shape) == 1 or tensor is group.parts.get("groups"):
+            return tensor.span
+        length = tensor.span.length // shape[0]
+        return Span(tensor.span.file, tensor.span.offset + index * length, length)
+
+    return [
+        Matrix(
+            f"{group.name}[{index}]",
+            shape[1:],
+            rows,
+            columns,
+            encoding,
+            tuple(share(tensor, index) for tensor in tensors),
+        )
+        for index in range(shape[0])
+    ]

@@ -1,1 +1,0 @@
-"""Quantized weights that span several safetensors entries."""

@@ -1,0 +1,1 @@
+"""What changed between two related models, by tensor, head and row."""

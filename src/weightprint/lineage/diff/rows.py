@@ -1,0 +1,195 @@
+"""What changed between two related models: by tensor, head, row and token."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weightprint.formats.roles import Role, role_of
+from weightprint.lineage.diff.heads import Anatomy, Section
+from weightprint.lineage.diff.shifts import RowCount, tally
+from weightprint.lineage.match.links import Link
+from weightprint.lineage.pair.alignment import Alignment
+from weightprint.lineage.pair.distance import (
+    Doubles,
+    Measure,
+    changed_lines,
+    line_distances,
+    relative,
+    squared,
+)
+from weightprint.results import Pair, RowChange, TensorChange
+
+TOP_ROWS = 20
+LISTED_ROWS = 64
+FAINT_ROW = 0.05
+"""A row's drift is taken against at least this share of the typical norm, so that a nearly
+empty row does not outrank every real change."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Moves:
+    """How far each line of a link moved."""
+
+    squared_distances: Doubles
+    squared_norms: Doubles
+    changed: NDArray[np.bool_]
+
+    @property
+    def drifts(self) -> Doubles:
+        floor = FAINT_ROW**2 * (self.squared_norms.mean() or self.squared_distances.mean() or 1)
+        return np.sqrt(self.squared_distances / np.maximum(self.squared_norms, floor))
+
+
+def with_details(pair: Pair, found: Alignment, shift_threshold: float | None) -> Pair:
+    """Fill in the fields that only `compare` gives. A row shifts when it outruns the matrices."""
+    matrices = [m for m in found.measures if m.lines > 1 and m.squared_distance is not None]
+    if shift_threshold is None:
+        squared_distance, squared_norm = (
+            sum(m.squared_distance or 0 for m in matrices),
+            sum(m.squared_norm_a for m in matrices),
+        )
+        shift_threshold = relative(squared_distance, squared_norm) or 0.0
+    survey = _Survey(found, shift_threshold)
+    tensors = [survey.describe(measure) for measure in found.measures]
+    touched = {m.link.b.name for m in found.measures if m.state == "changed"}
+    vocabulary = (found.b.tokens() or found.a.tokens()) if survey.top_tokens else ()
+
+    def top(rows: list[RowChange], are_tokens: set[str]) -> tuple[RowChange, ...]:
+        return tuple(
+            replace(row, token=vocabulary[row.row])
+            if row.tensor in are_tokens and row.row < len(vocabulary)
+            else row
+            for row in heapq.nlargest(TOP_ROWS, rows, key=lambda row: row.drift)
+        )
+
+    tables = {row.tensor for row in survey.top_tokens}
+    return replace(
+        pair,
+        tensors=tuple(sorted(tensors, key=_place)),
+        frozen=tuple(sorted({link.b.name for link in found.links} - touched)),
+        top_rows=top(survey.top_rows, tables),
+        top_tokens=top(survey.top_tokens, tables),
+        diff=tally(survey.counts, [shift_threshold]),
+    )
+
+
+def _place(tensor: TensorChange) -> tuple[str, int, str, str]:
+    return tensor.stack, -1 if tensor.layer is None else tensor.layer, tensor.b, tensor.a
+
+
+class _Survey:
+    """Walks the links once, keeping only counts and the most changed rows."""
+
+    def __init__(self, found: Alignment, threshold: float) -> None:
+        self.found, self.threshold = found, threshold
+        self.anatomy = Anatomy.of(found.b if found.b.hints.heads else found.a)
+        self.counts: list[RowCount] = []
+        self.top_rows: list[RowChange] = []
+        self.top_tokens: list[RowChange] = []
+
+    def describe(self, measure: Measure) -> TensorChange:
+        link, role = measure.link, self._role(measure.link)
+        change = TensorChange(
+            a=link.a.name,
+            b=link.b.name,
+            drift=measure.drift,
+            rows_changed=measure.lines_changed,
+            rows=measure.lines,
+            stack=role.stack,
+            layer=role.layer,
+            projection=role.projection,
+        )
+        if measure.lines == 1 or measure.squared_distance is None:
+            return change
+        moves = self._moves(link)
+        if measure.lines_changed and link.b.axis == "rows":
+            change = replace(change, changed_rows=self._note_rows(link, role, moves))
+
+        own_axis = link.b.axis == self.anatomy.axis(role.projection)
+        across = moves if own_axis or not link.is_plain else self._moves(link.across())
+        count, length = (
+            len(across.squared_distances),
+            self.found.b.tensors[link.b.name].size // len(across.squared_distances),
+        )
+        sections = self.anatomy.sections(link.b.name, role.projection, count, length)
+        if len(sections) > 1:
+            self.counts += [self._count(role, section, across) for section in sections]
+        else:
+            whole = Section(role.projection, np.arange(len(moves.squared_distances)))
+            # The tensor's own estimate, so that a heat map agrees with the table of tensors.
+            counted = self._count(role, whole, moves)
+            self.counts.append(
+                replace(
+                    counted,
+                    squared_distance=measure.squared_distance,
+                    squared_norm=measure.squared_norm_a,
+                )
+            )
+        by_head = link.is_plain or (own_axis and link.b.index is None) or role.projection != "o"
+        return replace(change, head_drift=tuple(_head_drift(sections, across)) if by_head else ())
+
+    def _role(self, link: Link) -> Role:
+        """Layers are numbered as in `b`; the more specific name gives the projection."""
+        role, other = role_of(link.b.name), role_of(link.a.name)
+        if role.projection == "other" and other.projection != "other":
+            return other
+        return role if link.b.index is None else replace(role, projection=other.projection)
+
+    def _moves(self, link: Link) -> _Moves:
+        a, b = self.found.a, self.found.b
+        left, right = link.a.load(a), link.b.load(b)
+        squared_distances = line_distances(left, right)
+        changed = changed_lines(
+            a.tensors[link.a.name], b.tensors[link.b.name], left, right, squared_distances
+        )
+        return _Moves(
+            squared_distances * (left.hashes != right.hashes), squared(left.norms), changed
+        )
+
+    def _note_rows(self, link: Link, role: Role, moves: _Moves) -> tuple[int, ...]:
+        rows = link.b.positions(self.found.b)[moves.changed]
+        drifts = moves.drifts[moves.changed]
+        least = self.top_rows[-1].drift if len(self.top_rows) == TOP_ROWS else -1
+        is_table = role.projection == "embedding" and len(moves.squared_distances) > LISTED_ROWS
+        if is_table or drifts.max() > least:
+            top = [
+                RowChange(tensor=link.b.name, row=int(rows[i]), drift=float(drifts[i]))
+                for i in np.argsort(-drifts, kind="stable")[:TOP_ROWS]
+            ]
+            self.top_rows = heapq.nlargest(TOP_ROWS, self.top_rows + top, key=lambda row: row.drift)
+            if is_table and not self.top_tokens:
+                self.top_tokens = top
+        return tuple(sorted(rows.tolist())) if len(rows) <= LISTED_ROWS else ()
+
+    def _count(self, role: Role, section: Section, moves: _Moves) -> RowCount:
+        lines = section.lines
+        shifted = moves.changed[lines] & (moves.drifts[lines] > self.threshold)
+        return RowCount(
+            role.stack,
+            role.layer,
+            section.projection,
+            len(lines),
+            int(np.count_nonzero(shifted)),
+            float(moves.squared_distances[lines].sum()),
+            float(moves.squared_norms[lines].sum()),
+        )
+
+
+def _head_drift(sections: list[Section], moves: _Moves) -> Iterator[float]:
+    """In a fused QKV, each query head counts with the key and value head that it reads."""
+    heads = sections[0].heads
+    if heads and all(section.heads and heads % section.heads == 0 for section in sections):
+        squared_distances, squared_norms = (
+            sum(
+                np.repeat(values[s.lines].reshape(s.heads, -1).sum(axis=1), heads // s.heads)
+                for s in sections
+            )
+            + np.zeros(heads)
+            for values in (moves.squared_distances, moves.squared_norms)
+        )
+        yield from np.sqrt(
+            squared_distances / np.where(squared_norms > 0, squared_norms, 1)
+        ).tolist()

@@ -1,0 +1,90 @@
+"""The reasoning diff: shifted rows by layer and projection, their truth values, the scaffold."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from weightprint.results import Diff, Shift
+
+PROJECTIONS = ("embedding", "q", "k", "v", "o", "router", "gate", "up", "down", "other")
+SCAFFOLD_SHARE = 0.3
+"""The share of shifted rows that the Base17 indexer's reasoning diff calls a change."""
+
+
+@dataclass(frozen=True, slots=True)
+class RowCount:
+    """The rows of one tensor, or of one projection within a fused tensor."""
+
+    stack: str
+    layer: int | None
+    projection: str
+    rows: int
+    shifted: int
+    squared_distance: float = 0.0
+    """‖B−A‖² of these rows, and `squared_norm` is ‖A‖². Both stay 0 where drift is unknown."""
+    squared_norm: float = 0.0
+
+
+def tally(
+    counts: Iterable[RowCount], thresholds: Sequence[float], scaffold_share: float = SCAFFOLD_SHARE
+) -> Diff:
+    """Add up rows by layer and projection."""
+    known = [c if c.projection in PROJECTIONS else replace(c, projection="other") for c in counts]
+    layers = _summed(known)
+    shares = {(s.stack, s.layer, s.projection): s.frequency for s in layers}
+    # A K that is absent defaults to changed: it is not a stable K.
+    scaffold = {
+        layer
+        for stack, layer, _ in shares
+        if layer is not None
+        and min(shares.get((stack, layer, p), 0) for p in "qo") > scaffold_share
+        and shares.get((stack, layer, "k"), 1) < scaffold_share
+    }
+    return Diff(
+        thresholds=tuple(thresholds),
+        layers=layers,
+        projections=_summed([replace(count, stack="", layer=None) for count in known]),
+        scaffold_layers=tuple(sorted(scaffold)),
+    )
+
+
+def revise(diffs: Sequence[Diff], scaffold_share: float = SCAFFOLD_SHARE) -> Diff:
+    """NARS revision: pool the rows of several pairs. Drift is their root mean square, by rows."""
+    counts = [
+        RowCount(s.stack, s.layer, s.projection, s.rows, s.shifted, *_pooled(s))
+        for diff in diffs
+        for s in diff.layers
+    ]
+    return tally(counts, sorted(t for diff in diffs for t in diff.thresholds), scaffold_share)
+
+
+def _pooled(shift: Shift) -> tuple[float, float]:
+    return (0.0, 0.0) if shift.drift is None else (shift.drift**2 * shift.rows, shift.rows)
+
+
+def _place(count: RowCount) -> tuple[str, int, int]:
+    layer = -1 if count.layer is None else count.layer
+    return count.stack, layer, PROJECTIONS.index(count.projection)
+
+
+def _summed(counts: list[RowCount]) -> tuple[Shift, ...]:
+    return tuple(_shift(list(group)) for _, group in groupby(sorted(counts, key=_place), _place))
+
+
+def _shift(counts: list[RowCount]) -> Shift:
+    rows, shifted = sum(c.rows for c in counts), sum(c.shifted for c in counts)
+    squared_distance, squared_norm = (
+        math.fsum(c.squared_distance for c in counts),
+        math.fsum(c.squared_norm for c in counts),
+    )
+    return Shift(
+        stack=counts[0].stack,
+        layer=counts[0].layer,
+        projection=counts[0].projection,
+        rows=rows,
+        shifted=shifted,
+        frequency=shifted / rows if rows else 0.0,
+        confidence=rows / (rows + 1),
+        drift=math.sqrt(squared_distance / squared_norm) if squared_norm else None,
+    )

@@ -1,0 +1,1 @@
+"""Finding which tensor of one model stands for which tensor of another."""

@@ -1,0 +1,172 @@
+"""The record of which tensor, or part of one, in a model stands for which in another."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
+
+import numpy as np
+
+from weightprint.fingerprint.model import Fingerprint, Lines, TensorSummary
+from weightprint.lineage.statistics import Floats, Indices, Shaped, is_testable
+
+Axis = Literal["rows", "columns"]
+AXES: tuple[Axis, Axis] = ("rows", "columns")
+ACROSS: dict[Axis, Axis] = {"rows": "columns", "columns": "rows"}
+
+RIVAL_SHARE = 0.5
+"""A second match of one tensor is a copy only if about as close as the first. Neighbouring
+layers of one model correlate too, but far more weakly."""
+SEARCH_LIMIT = 1024
+"""Searches that try every pair look at this many tensors a model; simhashes cover the rest."""
+
+T = TypeVar("T")
+S = TypeVar("S", bound=Shaped)
+K = TypeVar("K", bound=Hashable)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Piece:
+    """Lines of a matrix, or values of a vector."""
+
+    name: str
+    axis: Axis = "rows"
+    index: slice | Indices | None = None
+    signs: Floats | None = None
+
+    def count(self, model: Fingerprint) -> int:
+        """How many lines the whole tensor has on this axis."""
+        tensor = model.tensors[self.name]
+        return tensor.rows if self.axis == "rows" else tensor.columns
+
+    def length(self, model: Fingerprint) -> int:
+        return self.across().count(model)
+
+    def across(self) -> "Piece":
+        return Piece(self.name, ACROSS[self.axis])
+
+    def positions(self, model: Fingerprint) -> Indices:
+        everything = np.arange(self.count(model))
+        return everything if self.index is None else everything[self.index]
+
+    def load(self, model: Fingerprint, stop: int | None = None) -> Lines:
+        read = model.rows if self.axis == "rows" else model.columns
+        lines = read(self.name, stop) if self.index is None else read(self.name)[self.index][:stop]
+        if self.signs is None:
+            return lines
+        return replace(lines, sketches=lines.sketches * self.signs[:stop, None])
+
+    @property
+    def is_reordered(self) -> bool:
+        return isinstance(self.index, np.ndarray) and bool((np.diff(self.index) < 0).any())
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Link:
+    """Two pieces that line up, line for line."""
+
+    a: Piece
+    b: Piece
+    basis: Literal["sketch", "norms", "rotation", "name"]
+    """`sketch`: the values agree. `norms`: only the norms can be lined up. `rotation`: the norms
+    agree because the other axis was rotated. `name`: the content did not decide."""
+    cosine: float = 1.0
+
+    @property
+    def is_plain(self) -> bool:
+        """Whole tensors, with nothing moved: the other axis lines up too."""
+        return self.a.index is None and self.b.index is None and self.a.signs is self.b.signs
+
+    def across(self) -> "Link":
+        return replace(self, a=self.a.across(), b=self.b.across())
+
+    def swapped(self) -> "Link":
+        return replace(self, a=self.b, b=self.a)
+
+
+class LinkedTensors:
+    """Which tensors of one model are linked, and how closely."""
+
+    def __init__(self, model: Fingerprint) -> None:
+        self.model = model
+        self._pieces: dict[str, list[tuple[Piece, float]]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._pieces
+
+    def add(self, piece: Piece, cosine: float) -> None:
+        self._pieces.setdefault(piece.name, []).append((piece, cosine))
+
+    def rival(self, piece: Piece) -> float | None:
+        """The cosine of the closest link that already holds these lines."""
+        held = self._pieces.get(piece.name, ())
+        return max((cosine for other, cosine in held if self._overlap(piece, other)), default=None)
+
+    def _overlap(self, one: Piece, other: Piece) -> bool:
+        if one.index is None or other.index is None or one.axis != other.axis:
+            return True
+        lines = one.positions(self.model)
+        return bool(np.isin(lines, other.positions(self.model)).mean() > 0.5)
+
+    def free(self) -> list[TensorSummary]:
+        return [tensor for name, tensor in self.model.tensors.items() if name not in self._pieces]
+
+    def free_matrices(self) -> list[TensorSummary]:
+        return [tensor for tensor in self.free() if is_testable(tensor)]
+
+
+class Matching:
+    """The links found so far between two models."""
+
+    def __init__(self, a: Fingerprint, b: Fingerprint) -> None:
+        self.a, self.b = a, b
+        self.linked_a, self.linked_b = LinkedTensors(a), LinkedTensors(b)
+        self.links: list[Link] = []
+        self.unconfirmed: list[Link] = []
+        """Matrices whose norms agree along one axis, with nothing else to show for it."""
+
+    def add(self, link: Link) -> None:
+        self.links.append(link)
+        self.linked_a.add(link.a, link.cosine)
+        self.linked_b.add(link.b, link.cosine)
+
+    def offer(self, links: Iterable[Link]) -> None:
+        """Take links, closest first. One end may be linked already: the other is then a copy."""
+        for link in sorted(links, key=lambda link: -link.cosine):
+            rivals = self.linked_a.rival(link.a), self.linked_b.rival(link.b)
+            if None in rivals and link.cosine >= RIVAL_SHARE * max(r or 0 for r in rivals):
+                self.add(link)
+
+    def is_free(self, a: str, b: str) -> bool:
+        return a not in self.linked_a and b not in self.linked_b
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def shared_groups(
+    a: Iterable[T], b: Iterable[T], key: Callable[[T], K]
+) -> Iterator[tuple[list[T], list[T]]]:
+    """The members of `a` and of `b` under each key that both have."""
+    groups = grouped(b, key)
+    for value, members in grouped(a, key).items():
+        if value in groups:
+            yield members, groups[value]
+
+
+def dimensions(tensor: Shaped) -> tuple[int, int]:
+    return tensor.rows, tensor.columns
+
+
+def spread(tensors: Iterable[S], count: int) -> list[S]:
+    """Choose up to `count` tensors: of every shape, and from all depths."""
+    ranked = []
+    for (rows, columns), group in grouped(tensors, dimensions).items():
+        # Steps of the golden ratio leave no long stretch of the list unvisited.
+        order = np.argsort(np.arange(len(group)) * 0.6180339887 % 1)[:count]
+        ranked += [(turn, -rows * columns, group[place]) for turn, place in enumerate(order)]
+    return [tensor for *_, tensor in sorted(ranked, key=lambda entry: entry[:2])[:count]]

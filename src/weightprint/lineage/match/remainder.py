@@ -1,0 +1,143 @@
+"""Pair the tensors that content alone cannot: vectors, narrow matrices, and replaced ones.
+
+None of these links is evidence of kinship. They only complete the list of what changed.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from weightprint.fingerprint.model import Fingerprint, TensorSummary
+from weightprint.formats.roles import Role, role_of, roles_of
+from weightprint.lineage.match.layers import Layer, layer_of
+from weightprint.lineage.match.links import (
+    SEARCH_LIMIT,
+    Link,
+    LinkedTensors,
+    Matching,
+    Piece,
+    dimensions,
+    grouped,
+    shared_groups,
+)
+from weightprint.lineage.statistics import MIN_LINES, Floats, is_constant, is_testable, unit
+
+ALIKE = 0.7
+"""The least cosine at which two leftover vectors are taken for one."""
+
+
+def match_the_rest(matching: Matching, layers: list[tuple[Layer, Layer]], disguised: bool) -> None:
+    matrices = list(matching.links)
+    agreeing = sum(
+        role_of(link.a.name).projection == role_of(link.b.name).projection for link in matrices
+    )
+    if 2 * agreeing >= len(matrices):
+        _match_biases(matching)
+        _match_by_name(matching, layers)
+    for left, right in shared_groups(*_free(matching), key=lambda tensor: tensor.hash):
+        for x, y in zip(left, right, strict=False):
+            matching.add(Link(Piece(x.name), Piece(y.name), "name"))
+    # Where the matrices kept their names, a vector under a new name is a new vector.
+    if 2 * sum(link.a.name == link.b.name for link in matrices) <= len(matrices):
+        _match_by_values(matching, disguised)
+    _match_tied(matching)
+
+
+def _free(matching: Matching) -> tuple[list[TensorSummary], list[TensorSummary]]:
+    return matching.linked_a.free(), matching.linked_b.free()
+
+
+def _match_biases(matching: Matching) -> None:
+    """A bias is cut or reordered with its matrix."""
+    for link in list(matching.links):
+        if link.basis == "sketch" and not link.is_plain:
+            left, right = _bias(matching.a, link.a), _bias(matching.b, link.b)
+            if left and right:
+                matching.add(Link(left, right, "name"))
+
+
+def _bias(model: Fingerprint, piece: Piece) -> Piece | None:
+    bias = model.tensors.get(piece.name.removesuffix("weight") + "bias")
+    if not bias or dimensions(bias) != (1, piece.count(model)):
+        return None
+    tensor = model.tensors[piece.name]
+    # Both axes of a square matrix fit the bias, which nearly always runs along the rows.
+    if tensor.rows == tensor.columns and piece.axis == "columns":
+        return None
+    return replace(piece, name=bias.name, axis="columns")
+
+
+def _match_by_name(matching: Matching, layers: list[tuple[Layer, Layer]]) -> None:
+    a, b = matching.a, matching.b
+    sources = grouped(layers, key=lambda ends: ends[1])
+    mapped_a = {left for left, _ in layers}
+    roles_b = roles_of(b.tensors)
+    by_role = grouped(roles_of(a.tensors).items(), key=lambda entry: entry[1])
+
+    def namesake(role: Role, name: str) -> TensorSummary | None:
+        holders = by_role.get(role, [])
+        return a.tensors.get(holders[0][0] if len(holders) == 1 else name)
+
+    for tensor in matching.linked_b.free():
+        role, layer = roles_b[tensor.name], layer_of(tensor.name)
+        # The vectors of a repeated layer have their original in common, as its matrices do.
+        if layer and layer in sources:
+            for source, _ in sources[layer]:
+                moved = replace(role, stack=source[0], layer=source[1])
+                if x := namesake(moved, tensor.name if source == layer else ""):
+                    _link_namesakes(matching, x, tensor)
+        elif layer not in mapped_a:
+            x = namesake(role, tensor.name)
+            if x and x.name not in matching.linked_a:
+                _link_namesakes(matching, x, tensor)
+
+
+def _link_namesakes(matching: Matching, x: TensorSummary, y: TensorSummary) -> None:
+    if dimensions(x) == dimensions(y):
+        matching.add(Link(Piece(x.name), Piece(y.name), "name", 0.0))
+    elif x.is_vector and y.is_vector and role_of(y.name).projection == "head":
+        common = slice(min(x.columns, y.columns))
+        left, right = Piece(x.name, "columns", common), Piece(y.name, "columns", common)
+        if any(link.a.index == common for link in matching.links if link.basis == "sketch"):
+            matching.add(Link(left, right, "name", 0.0))
+
+
+def _flat(model: Fingerprint, tensor: TensorSummary, disguised: bool) -> Floats:
+    if not tensor.is_vector:
+        return model.rows(tensor.name).sketches.ravel()
+    values = model.values(tensor.name)
+    return np.sort(np.abs(values)) if disguised else values
+
+
+def _match_by_values(matching: Matching, disguised: bool) -> None:
+    small_a, small_b = ([t for t in free if not is_testable(t)] for free in _free(matching))
+    for left, right in shared_groups(small_a, small_b, dimensions):
+        if left[0].size < MIN_LINES or max(len(left), len(right)) > SEARCH_LIMIT:
+            continue
+        xs = np.stack([_flat(matching.a, tensor, disguised) for tensor in left])
+        ys = np.stack([_flat(matching.b, tensor, disguised) for tensor in right])
+        cosines = unit(xs) @ unit(ys).T
+        x64, y64 = xs.astype(np.float64), ys.astype(np.float64)
+        squared_distances = (x64**2).sum(axis=1)[:, None] + (y64**2).sum(axis=1) - 2 * x64 @ y64.T
+        rows, columns = np.nonzero(cosines > ALIKE)
+        order = np.argsort(squared_distances[rows, columns], kind="stable")
+        for i, j in zip(rows[order].tolist(), columns[order].tolist(), strict=True):
+            if matching.is_free(left[i].name, right[j].name):
+                matching.add(Link(Piece(left[i].name), Piece(right[j].name), "name", 0.0))
+
+
+def _match_tied(matching: Matching) -> None:
+    """A tied tensor that only one model stores shares the counterpart of its twin."""
+    for twin, link in _twins(matching.linked_a, matching.links):
+        matching.add(replace(link, a=replace(link.a, name=twin)))
+    for twin, link in _twins(matching.linked_b, [link.swapped() for link in matching.links]):
+        matching.add(replace(link, a=replace(link.a, name=twin)).swapped())
+
+
+def _twins(linked: LinkedTensors, links: list[Link]) -> list[tuple[str, Link]]:
+    by_hash = {linked.model.tensors[link.a.name].hash: link for link in links}
+    return [
+        (tensor.name, by_hash[tensor.hash])
+        for tensor in linked.free()
+        if tensor.hash in by_hash and not is_constant(tensor) and layer_of(tensor.name) is None
+    ]

@@ -1,0 +1,1 @@
+"""Two models: whether they are related, how far apart they are, and which came first."""

@@ -1,0 +1,188 @@
+"""Line two models up: the searches in order, what they prove, and what kind of change they show."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from weightprint.fingerprint.model import Fingerprint
+from weightprint.formats.roles import role_of
+from weightprint.lineage.match.in_order import match_matrices
+from weightprint.lineage.match.layers import Extras, Layer, extra_layers, layer_of, map_layers
+from weightprint.lineage.match.links import Link, Matching, Piece
+from weightprint.lineage.match.norms import has_rescaled_norms, has_shuffled_norms, match_profiles
+from weightprint.lineage.match.permuted import match_reordered
+from weightprint.lineage.match.remainder import match_the_rest
+from weightprint.lineage.pair.distance import Measure, measure
+from weightprint.lineage.statistics import is_testable
+from weightprint.results import Change
+
+SEVERAL = 3
+SAMPLED = 64
+
+
+def search(a: Fingerprint, b: Fingerprint) -> Matching:
+    """Match matrices by content. Each search takes only what the cheaper ones left."""
+    matching = Matching(a, b)
+    match_matrices(matching)
+    match_reordered(matching)
+    match_profiles(matching)
+    return matching
+
+
+def _is_moved(link: Link) -> bool:
+    return any(piece.is_reordered for piece in (link.a, link.b))
+
+
+def _is_negated(link: Link) -> bool:
+    return link.a.signs is not None or link.b.signs is not None
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """Every tensor of two related models, paired where it has a counterpart, and measured."""
+
+    a: Fingerprint
+    b: Fingerprint
+    measures: list[Measure]
+    layers: list[tuple[Layer, Layer]]
+    extras_a: Extras
+    extras_b: Extras
+    removed: tuple[str, ...]
+    added: tuple[str, ...]
+
+    @classmethod
+    def complete(cls, matching: Matching) -> "Alignment":
+        a, b = matching.a, matching.b
+        layers, matrices = map_layers(matching), list(matching.links)
+        disguised = any(
+            link.basis != "sketch" or _is_moved(link) or _is_negated(link)
+            for link in matching.links
+        )
+        match_the_rest(matching, layers, disguised)
+        # A tensor that the other side did not read may well be there.
+        skipped_a, skipped_b = ({tensor.name for tensor in model.skipped} for model in (a, b))
+        return cls(
+            a,
+            b,
+            measure(a, b, matching.links, disguised=disguised),
+            layers,
+            extra_layers(matching.linked_a, b, matrices),
+            extra_layers(matching.linked_b, a, [link.swapped() for link in matrices]),
+            tuple(t.name for t in matching.linked_a.free() if t.name not in skipped_b),
+            tuple(t.name for t in matching.linked_b.free() if t.name not in skipped_a),
+        )
+
+    @cached_property
+    def links(self) -> list[Link]:
+        return [measure.link for measure in self.measures]
+
+    @cached_property
+    def replaced(self) -> list[Link]:
+        """Matrices that kept their place and lost their content."""
+        return [
+            m.link
+            for m in self.measures
+            if m.link.basis == "name"
+            and m.state == "changed"
+            and m.squared_distance is not None
+            and m.squared_distance > (m.squared_norm_a + m.squared_norm_b) / 2
+            and is_testable(self.b.tensors[m.link.b.name])
+        ]
+
+    @cached_property
+    def coverage(self) -> tuple[float, float]:
+        replaced = set(self.replaced)
+        kept = [link for link in self.links if link not in replaced]
+        return _share(self.a, [x.a for x in kept]), _share(self.b, [x.b for x in kept])
+
+    @cached_property
+    def resized_vocabulary(self) -> Link | None:
+        """The link between two token tables of different heights."""
+        for link in self.links:
+            x, y = self.a.tensors[link.a.name], self.b.tensors[link.b.name]
+            if link.basis == "sketch" and x.rows != y.rows and link.a.axis == link.b.axis == "rows":
+                roles = {role_of(x.name).projection, role_of(y.name).projection}
+                tallest = x.rows == self._heights[0] and y.rows == self._heights[1]
+                if "embedding" in roles or (tallest and roles <= {"other", "head"}):
+                    return link if min(x.rows, y.rows) > x.columns / 4 else None
+        return None
+
+    @cached_property
+    def _heights(self) -> list[int]:
+        return [max(t.rows for t in model.tensors.values()) for model in (self.a, self.b)]
+
+    @cached_property
+    def rescaled(self) -> list[Measure]:
+        scaled = [m for m in self.measures if m.unscaled_distance is not None]
+        # A rescaling that keeps the model's outputs takes two matrices; one alone is an edit.
+        return scaled if len(scaled) > 1 else []
+
+    @property
+    def is_negated(self) -> bool:
+        return any(map(_is_negated, self.links))
+
+    @cached_property
+    def changes(self) -> tuple[Change, ...]:
+        rotated = sum(link.basis == "rotation" for link in self.links) >= SEVERAL
+        found: dict[Change, bool] = {
+            "renamed": self._is_renamed(),
+            "layers-dropped": bool(self.extras_a),
+            "layers-added": bool(self.extras_b),
+            "vocabulary-resized": self.resized_vocabulary is not None,
+            "permuted": any(map(_is_moved, self.links)) or (rotated and self._hides_permutation()),
+            "rotated": rotated,
+            "rescaled": bool(self.rescaled)
+            or self.is_negated
+            or (not rotated and self._hides_rescaling()),
+        }
+        return tuple(change for change, seen in found.items() if seen)
+
+    @cached_property
+    def is_rearranged(self) -> bool:
+        """Whether weights changed places, or turned in place, under names that stayed."""
+        turned = [self.b.tensors[x.b.name] for x in self.links if x.a.axis != x.b.axis]
+        turned = [tensor for tensor in turned if not tensor.is_vector]
+        in_place = turned and all(t.rows == t.columns and t.name in self.a.tensors for t in turned)
+        return bool(in_place) or any(
+            link.a.name in self.b.tensors
+            and link.b.name in self.a.tensors
+            and role_of(link.b.name).projection != "other"
+            and self.a.tensors[link.b.name].hash != self.b.tensors[link.b.name].hash
+            for link in self.links
+            if link.a.name != link.b.name and link.is_plain
+        )
+
+    def _hides_permutation(self) -> bool:
+        unplaced = [
+            link
+            for link in self.links
+            if link.basis == "name" and is_testable(self.b.tensors[link.b.name])
+        ]
+        return sum(has_shuffled_norms(self.a, self.b, link) for link in unplaced[:SAMPLED]) >= 2
+
+    def _hides_rescaling(self) -> bool:
+        hidden = [m.link for m in self.measures if m.squared_distance is None and m.lines > 1]
+        return has_rescaled_norms(self.a, self.b, hidden[:SAMPLED])
+
+    def _is_renamed(self) -> bool:
+        renumbered = set(self.layers) if self.extras_a or self.extras_b else set()
+
+        def keeps_name(link: Link) -> bool:
+            return link.a.name == link.b.name or (
+                (layer_of(link.a.name), layer_of(link.b.name)) in renumbered
+                and re.sub(r"\d+", "", link.a.name) == re.sub(r"\d+", "", link.b.name)
+            )
+
+        kept = [link for link in self.links if keeps_name(link)]
+        kept_a, kept_b = {link.a.name for link in kept}, {link.b.name for link in kept}
+        return any(x.a.name not in kept_a and x.b.name not in kept_b for x in self.links)
+
+
+def _share(model: Fingerprint, pieces: list[Piece]) -> float:
+    covered: Counter[str] = Counter()
+    for piece in pieces:
+        lines = piece.count(model) if piece.index is None else len(piece.positions(model))
+        covered[piece.name] += lines * piece.length(model)
+    sizes = {name: tensor.size for name, tensor in model.tensors.items()}
+    return sum(min(count, sizes[name]) for name, count in covered.items()) / sum(sizes.values())

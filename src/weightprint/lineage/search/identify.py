@@ -1,0 +1,44 @@
+"""Recognise a model from the first rows of a few of its matrices."""
+
+import math
+from collections.abc import Callable, Iterable
+from heapq import nlargest
+
+from weightprint.fingerprint.model import Fingerprint
+from weightprint.lineage.match.in_order import match_matrices
+from weightprint.lineage.match.links import Matching
+from weightprint.lineage.pair.distance import cosine, line_distances, squared
+from weightprint.lineage.pair.verdict import judge_kinship
+from weightprint.lineage.search.signature import NEAREST, lead, screen
+from weightprint.results import Match
+
+
+def recognize(
+    sample: Fingerprint, catalogue: Iterable[tuple[str, bytes]], load: Callable[[str], Fingerprint]
+) -> list[Match]:
+    """The catalogued relatives of a sample, best first.
+
+    Similarity is the mean cosine of the sampled matrices that any relative has. A relative that
+    lacks one of them scores 0 on it, so a model ranks above its own pruned copy.
+    """
+    codes = [lead(sample.rows(name), tensor.columns) for name, tensor in sample.tensors.items()]
+    passed = nlargest(NEAREST, screen(codes, catalogue), key=lambda entry: entry[1])
+    cosines = {name: found for name, *_ in passed if (found := _cosines(load(name), sample))}
+    seen = len(set().union(*cosines.values()))
+    matches = (Match(name=n, similarity=math.fsum(c.values()) / seen) for n, c in cosines.items())
+    return sorted(matches, key=lambda match: (-match.similarity, match.name))
+
+
+def _cosines(model: Fingerprint, sample: Fingerprint) -> dict[str, float]:
+    matching = Matching(model, sample)
+    match_matrices(matching)
+    if judge_kinship(matching, ("model", "sample"))[0] != "related":
+        return {}
+    cosines: dict[str, float] = {}
+    for link in matching.links:
+        a, b = link.a.load(model), link.b.load(sample)
+        found = cosine(
+            squared(a.sketches).sum(), squared(b.sketches).sum(), line_distances(a, b).sum()
+        )
+        cosines[link.b.name] = max(found, cosines.get(link.b.name, -1))
+    return cosines

@@ -1,0 +1,1 @@
+"""Many models: their families, the parent of each, and merges."""

@@ -1,0 +1,1 @@
+"""Indexing one model: plan its shards, fingerprint each, and commit the result."""

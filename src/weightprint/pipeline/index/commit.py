@@ -1,0 +1,79 @@
+"""The last step of indexing: one manifest over the shards, committed as the model's version."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from anyio.to_thread import run_sync
+
+from weightprint.errors import UsageError, first_few
+from weightprint.fingerprint.storage.manifest import Manifest, merge
+from weightprint.lineage.search.signature import signature
+from weightprint.pipeline.index.plan import MANIFEST_SUFFIX
+from weightprint.pipeline.index.types import ModelPlan, ShardResult
+from weightprint.results import Model, SkippedTensor
+from weightprint.sources.base import Source
+from weightprint.store.gc import RunFiles
+from weightprint.store.store import Store
+
+
+async def merge_source(
+    store: Store, source: Source, plan: ModelPlan, results: Sequence[ShardResult]
+) -> Model:
+    if missing := {shard.file for shard in plan.shards} - {result.file for result in results}:
+        raise UsageError(f"{plan.name} is not recorded: no result for {first_few(sorted(missing))}")
+    manifest = await run_sync(_join, store, plan)
+    if plan.adapter:
+        from weightprint.pipeline.index.adapters import apply_adapter
+
+        manifest = await apply_adapter(store, source, plan.adapter, manifest, plan.folder)
+    checks = (stamp.confirm(source) for stamp in plan.stamps)
+    for error in await asyncio.gather(*checks, return_exceptions=True):
+        if error:
+            raise error
+    model = await run_sync(_commit, store, plan, manifest, results)
+    return replace(model, bytes_read=sum(result.bytes_read for result in results))
+
+
+def _join(store: Store, plan: ModelPlan) -> Manifest:
+    outline = store.manifest(plan.outline)
+    shards = (store.manifest(shard.result_path) for shard in plan.shards)
+    return merge([*shards, outline], skipped=outline.skipped, hints=outline.hints)
+
+
+def _commit(
+    store: Store, plan: ModelPlan, manifest: Manifest, results: Sequence[ShardResult]
+) -> Model:
+    path = store.files.add(plan.folder, MANIFEST_SUFFIX, manifest.to_bytes())
+    kept = [path, *(part.name for part in manifest.parts), *(f for r in results for f in r.files)]
+    return store.catalogue.commit(
+        plan.name_request,
+        _summary(plan, manifest, results),
+        path,
+        signature(store.fingerprint_of(manifest)),
+        RunFiles(plan.run, kept, store.files),
+    )
+
+
+def _summary(plan: ModelPlan, manifest: Manifest, results: Sequence[ShardResult]) -> Model:
+    tensors = [entry.summary for entry in manifest.entries]
+    storage: Counter[str] = Counter()
+    for tensor in tensors:
+        storage[tensor.storage] += tensor.size
+    warnings = list(plan.warnings)
+    if nonfinite := [f"{t.name} ({t.nonfinite:,})" for t in tensors if t.nonfinite]:
+        warnings.append(f"NaN or Inf values were taken as 0 in {first_few(nonfinite)}")
+    return Model(
+        name=plan.name,
+        id=manifest.id,
+        shards=len(plan.shards),
+        tensors=len(tensors),
+        skipped=tuple(SkippedTensor(name=s.name, reason=s.reason) for s in manifest.skipped),
+        parameters=storage.total(),
+        storage=dict(storage.most_common()),
+        claimed_parents=manifest.hints.claimed_parents,
+        claimed_relation=manifest.hints.claimed_relation,
+        sha256=dict(sorted(item for result in results for item in result.sha256.items())),
+        warnings=tuple(warnings),
+    )

@@ -1,0 +1,118 @@
+"""The first step of indexing: from headers to a stored plan for each shard."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from anyio.to_thread import run_sync
+
+from weightprint.base17.write import shard_outputs
+from weightprint.errors import UsageError
+from weightprint.fingerprint.storage import manifest
+from weightprint.formats.checkpoint.reader import read_checkpoint
+from weightprint.formats.checkpoint.vocabulary import read_tokens
+from weightprint.formats.encodings import DECODER_VERSION
+from weightprint.formats.model import Checkpoint, Shard
+from weightprint.formats.selection import Selection
+from weightprint.pipeline.index.types import IndexRequest, ModelPlan, ShardPlan, ShardRef, Stamp
+from weightprint.sources.base import Source
+from weightprint.sources.credentials import Credentials
+from weightprint.store.files import checksum
+from weightprint.store.naming import NameRequest, is_storable
+from weightprint.store.records import dump
+from weightprint.store.store import Store
+
+MANIFEST_SUFFIX = ".manifest.json.gz"
+
+
+def name_request_for(source: Source, request: IndexRequest) -> NameRequest:
+    if not is_storable(source.location):
+        raise UsageError(f"The path {source.location!a} is not valid Unicode. Rename it.")
+    return NameRequest(
+        source=source.location,
+        default_name=source.default_name,
+        options=request.options,
+        name=request.name,
+        force=request.force,
+    )
+
+
+async def plan_source(
+    store: Store, source: Source, request: IndexRequest, credentials: Credentials | None = None
+) -> ModelPlan:
+    name_request = name_request_for(source, request)
+    name = await run_sync(lambda: store.catalogue.name_for(name_request))
+    selection = Selection(
+        include=request.include,
+        exclude=request.exclude,
+        require=request.require,
+        max_tensor_bytes=request.max_tensor_bytes,
+    )
+    checkpoint = await read_checkpoint(source, selection)
+    adapter = None
+    if checkpoint.adapter:
+        # Imported here because it calls back: an adapter's base may need indexing first.
+        from weightprint.pipeline.index.adapters import plan_adapter
+
+        adapter = await plan_adapter(store, source, checkpoint, request, credentials)
+    tokens = await read_tokens(source, checkpoint)
+    stamps = {}
+    for file_name in sorted({*checkpoint.files}.union(*map(_files_of, checkpoint.shards))):
+        file = await source.open(file_name)
+        stamps[file_name] = Stamp(file_name, file.size, file.identity)
+
+    def write() -> ModelPlan:
+        folder = f"models/{checksum(source.location.encode())}"
+        run = checksum(dump(replace(name_request, force=False)))
+        planned = [_plan_shard(source, request, shard, stamps) for shard in checkpoint.shards]
+        outputs = shard_outputs(request.bgz7, checkpoint) if request.bgz7 else {}
+        shards = [replace(shard, bgz7=outputs.get(shard.file)) for shard, _ in planned]
+        store.holds.take(run, {folder, *(shard.folder for shard in shards)})
+        for shard, plan in planned:
+            store.files.write(shard.plan_path, plan)
+        return ModelPlan(
+            source=source.pinned,
+            name=name,
+            name_request=name_request,
+            run=run,
+            folder=folder,
+            outline=_write_outline(store, folder, checkpoint, tokens),
+            stamps=tuple(stamps.values()),
+            shards=tuple(_with_hashing(shards, stamps) if request.sha256 else shards),
+            warnings=checkpoint.warnings,
+            adapter=adapter,
+        )
+
+    return await run_sync(write)
+
+
+def _files_of(shard: Shard) -> list[str]:
+    return sorted({span.file for matrix in shard.matrices for span in matrix.spans})
+
+
+def _plan_shard(
+    source: Source, request: IndexRequest, shard: Shard, stamps: Mapping[str, Stamp]
+) -> tuple[ShardRef, bytes]:
+    read = tuple(stamps[file] for file in _files_of(shard))
+    versions = {**manifest.VERSIONS, "decoder": DECODER_VERSION}
+    plan = dump(ShardPlan(source.location, read, shard, request.allow_nonfinite, versions))
+    reference = ShardRef(
+        source=source.pinned,
+        file=shard.file,
+        folder=f"shards/{checksum(plan)}",
+        weight_bytes=sum(matrix.stored_bytes for matrix in shard.matrices),
+        reread=request.force or any(stamp.identity is None for stamp in read),
+    )
+    return reference, plan
+
+
+def _with_hashing(shards: Sequence[ShardRef], stamps: Mapping[str, Stamp]) -> list[ShardRef]:
+    """Each shard hashes its own file; the first also those files that hold no chosen matrix."""
+    spare = dict(stamps)
+    first, *rest = [replace(shard, hashed=(spare.pop(shard.file),)) for shard in shards]
+    return [replace(first, hashed=(*first.hashed, *spare.values())), *rest]
+
+
+def _write_outline(store: Store, folder: str, checkpoint: Checkpoint, tokens: Sequence[str]) -> str:
+    vocabulary = manifest.write_tokens(tokens, store.files.write, f"{folder}/")
+    outline = manifest.merge([vocabulary], skipped=checkpoint.skipped, hints=checkpoint.hints)
+    return store.files.add(folder, MANIFEST_SUFFIX, outline.to_bytes())

@@ -1,0 +1,96 @@
+"""The second step of indexing: one shard, read only if no earlier run finished it."""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+
+from anyio.to_thread import run_sync
+
+from weightprint.errors import StoreError
+from weightprint.fingerprint.stream.loop import fingerprint_matrices
+from weightprint.pipeline.index.types import ShardPlan, ShardRef, ShardResult, Stamp
+from weightprint.sources.base import Source
+from weightprint.store.files import checksum
+from weightprint.store.records import dump, load
+from weightprint.store.store import Store
+
+OnBytes = Callable[[int], object]
+
+# Large beside a round trip, small beside the memory budget even with every shard hashing.
+HASHED_BYTES = 4 << 20
+
+
+def load_plan(store: Store, shard: ShardRef) -> ShardPlan:
+    return load(ShardPlan, store.files.read(shard.plan_path), shard.plan_path)
+
+
+async def read_shard(
+    store: Store, source: Source, shard: ShardRef, on_bytes: OnBytes
+) -> ShardResult:
+    if shard.reread or shard.bgz7 or not await run_sync(is_finished, store, shard):
+        await _fingerprint(store, source, shard, on_bytes)
+        bytes_read = shard.weight_bytes
+    else:
+        on_bytes(shard.weight_bytes)
+        bytes_read = 0
+    files, sha256 = [shard.result_path], {}
+    for stamp in shard.hashed:
+        files.append(path := f"{shard.folder}/{checksum(dump(stamp))}.sha256")
+        if not shard.reread and (known := await run_sync(_stored_sha256, store, path)):
+            on_bytes(stamp.size)
+        else:
+            known = await _sha256(source, stamp, on_bytes)
+            await run_sync(store.files.write, path, known.encode())
+            bytes_read += stamp.size
+        sha256[stamp.file] = known
+    return ShardResult(file=shard.file, bytes_read=bytes_read, files=tuple(files), sha256=sha256)
+
+
+def is_finished(store: Store, shard: ShardRef) -> bool:
+    present = store.files.listing(shard.folder)
+    if shard.result_path not in present:
+        return False
+    with suppress(StoreError):  # A damaged result is an unfinished one.
+        return all(part.name in present for part in store.manifest(shard.result_path).parts)
+    return False
+
+
+async def _fingerprint(store: Store, source: Source, shard: ShardRef, on_bytes: OnBytes) -> None:
+    plan = await run_sync(load_plan, store, shard)
+    for stamp in plan.stamps:
+        await stamp.reopen(source)
+    with shard.bgz7.tap(plan.shard.matrices) if shard.bgz7 else nullcontext() as tap:
+        result = await fingerprint_matrices(
+            source,
+            plan.shard.matrices,
+            store.files.write,
+            prefix=f"{shard.folder}/",
+            unchosen=plan.shard.unchosen,
+            connections=store.settings.connections,
+            memory_budget=store.settings.memory_budget,
+            on_bytes=on_bytes,
+            allow_nonfinite=plan.allow_nonfinite,
+            tap=tap,
+        )
+    # Written last: this file is what marks the shard as finished.
+    await run_sync(lambda: store.files.write(shard.result_path, result.to_bytes()))
+
+
+def _stored_sha256(store: Store, path: str) -> str | None:
+    with suppress(StoreError, ValueError):
+        digest = bytes.fromhex(store.files.read(path).decode())
+        if len(digest) == hashlib.sha256().digest_size:
+            return digest.hex()
+    return None
+
+
+async def _sha256(source: Source, stamp: Stamp, on_bytes: OnBytes) -> str:
+    file, digest = await stamp.reopen(source), hashlib.sha256()
+    buffer = memoryview(bytearray(HASHED_BYTES))
+    for offset in range(0, file.size, HASHED_BYTES):
+        piece = buffer[: file.size - offset]
+        await file.read_into(offset, piece)
+        await run_sync(digest.update, piece)
+        on_bytes(len(piece))
+    await file.ensure_unchanged()
+    return digest.hexdigest()

@@ -1,0 +1,65 @@
+"""From a MODEL argument, which is a name or a source, to what it stands for."""
+
+import difflib
+import logging
+import os
+from dataclasses import replace
+
+from anyio.to_thread import run_sync
+
+from weightprint.errors import SourceNotFoundError, first_few
+from weightprint.pipeline.index.plan import name_request_for
+from weightprint.pipeline.index.steps import IndexRequest, opened
+from weightprint.sources.base import Source
+from weightprint.sources.credentials import Credentials
+from weightprint.sources.spec import local_path, scheme_of
+from weightprint.store.naming import standing_entry
+from weightprint.store.store import Store
+
+log = logging.getLogger(__name__)
+
+
+async def find_model(
+    store: Store, model: str, credentials: Credentials | None = None
+) -> str | IndexRequest:
+    """The catalogue's name for a MODEL or, for a source, the request that indexes it."""
+    if name := await run_sync(_catalogued_name, store, model):
+        return name
+    try:
+        async with opened(store, model, credentials) as source:
+            return await run_sync(_remembered_request, store, source, model)
+    except SourceNotFoundError as error:
+        if scheme_of(model) or model.startswith(("/", ".")):
+            raise
+        raise SourceNotFoundError(f"{error}\n{await run_sync(_not_a_name, store, model)}") from None
+
+
+def _catalogued_name(store: Store, model: str) -> str | None:
+    """`model` if it is a name; None if it is a source, even that of the model of this name."""
+    if (version := store.catalogue.find(model)) is None:
+        return None
+    path = local_path(model)
+    if path and os.path.lexists(path):
+        if str(path.absolute()) == version.model.source:
+            return None
+        log.warning(
+            "%s means the catalogued model from %s. For the one in this folder, write ./%s",
+            *(model, version.model.source, model),
+        )
+    return version.label
+
+
+def _remembered_request(store: Store, source: Source, spec: str) -> IndexRequest:
+    """How to index a source that stands for a model: with the options that it had before."""
+    fresh = IndexRequest(spec)
+    known = store.catalogue.entries(source.location)
+    entry = next((entry for entry in known if entry.name == spec), None)
+    entry = entry or standing_entry(name_request_for(source, fresh), known)
+    return replace(IndexRequest.recheck(entry), source=spec) if entry else fresh
+
+
+def _not_a_name(store: Store, model: str) -> str:
+    names = [entry.name for entry in store.catalogue.entries()]
+    close = difflib.get_close_matches(model, names)
+    advice = f"Did you mean {first_few(close)}?" if close else "See: weightprint list"
+    return f"Nor is it a name in the catalogue. {advice}"

@@ -1,0 +1,66 @@
+"""The pipeline for callers that are not async: the Python API and the CLI."""
+
+import os
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from anyio.from_thread import start_blocking_portal
+
+from weightprint.errors import WeightprintError
+from weightprint.pipeline.index.steps import IndexRequest, Progress, index_model
+from weightprint.pipeline.lineage import pairs_of, record_lineage
+from weightprint.pipeline.resolve import find_model
+from weightprint.results import Indexed, Model
+from weightprint.sources.credentials import Credentials
+from weightprint.store.store import Store
+
+Result = TypeVar("Result")
+
+
+def wait_for(step: Callable[[], Awaitable[Result]]) -> Result:
+    """Run a step on a loop of its own, so the caller may be inside another. Ctrl-C cancels it."""
+    with start_blocking_portal() as portal:
+        return portal.call(step)
+
+
+def spec_of(argument: str | os.PathLike[str]) -> str:
+    """A path object always means a path, even where a model or a Hub id is spelled the same."""
+    return argument if isinstance(argument, str) else str(Path(argument).expanduser().absolute())
+
+
+@dataclass(frozen=True, slots=True)
+class Session:
+    store: Store
+    credentials: Credentials | None = None
+    progress: Progress | None = None
+
+    def index(
+        self,
+        requests: Iterable[IndexRequest],
+        index_one: Callable[[IndexRequest], Model] | None = None,
+    ) -> tuple[Indexed, list[WeightprintError]]:
+        """Index each source and record its lineage. One that fails does not stop the others."""
+        models: dict[str, Model] = {}
+        failures = []
+        for request in requests:
+            try:
+                model = (index_one or self._index)(request)
+                models.setdefault(model.name, model)
+                record_lineage(self.store, model.name)
+            except WeightprintError as error:
+                failures.append(error)
+        pairs = pairs_of(self.store, models)
+        return Indexed(models=tuple(models.values()), pairs=tuple(pairs)), failures
+
+    def resolve(self, model: str | os.PathLike[str]) -> str:
+        """The catalogue's name for a MODEL argument, which is indexed first if it is a source.
+
+        The search for its relatives waits for the first command that shows any.
+        """
+        found = wait_for(lambda: find_model(self.store, spec_of(model), self.credentials))
+        return found if isinstance(found, str) else self._index(found).name
+
+    def _index(self, request: IndexRequest) -> Model:
+        return wait_for(lambda: index_model(self.store, request, self.credentials, self.progress))

@@ -1,0 +1,1 @@
+"""The gate that holds a model against its parent."""

@@ -1,0 +1,1 @@
+"""Keeping the catalogue current with its sources and a watch list."""

@@ -1,0 +1,246 @@
+"""Results as rich renderables. Names reach the screen only through `safe`, never as markup."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from rich import box
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+from rich.tree import Tree
+
+from weightprint.reports import wording
+from weightprint.reports.drift_grid import drift_grid
+from weightprint.reports.families import Family, FamilyLink, families
+from weightprint.reports.terminal.bars import heat_lines
+from weightprint.reports.wording import cosine, counted, figure, percent
+from weightprint.results import Claim, Diff, Identification, Lineage, Merge, Model, Pair
+
+# A screen of 24 lines, less one for the next prompt.
+SCREEN_LINES = 23
+MOST_PAIRS = 10
+# Deeper than this, the guides of a tree would leave no room for the names.
+DEEPEST_BRANCH = 10
+# Blue and orange stay apart with any colour vision, and the words say the same.
+STYLES = {
+    "related": "bold blue",
+    "confirmed": "blue",
+    "unrelated": "bold",
+    "unchecked": "dim",
+    "inconclusive": "bold yellow",
+    "contradicted": "bold dark_orange",
+}
+EMPTY = "The catalogue is empty. Add a model with: weightprint index SOURCE"
+
+
+def safe(text: str, style: str = "") -> Text:
+    """Text that a terminal shows as it is: no markup, no emoji codes, no escape sequences."""
+    return Text(wording.printable(text), style)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, words: int = 1) -> Table:
+    """A table whose first `words` columns hold text, and the others figures."""
+    view = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for number, title in enumerate(header):
+        text = number < words
+        view.add_column(
+            safe(title), justify="left" if text else "right", overflow="fold", no_wrap=not text
+        )
+    for row in rows:
+        view.add_row(*(safe(str(cell)) for cell in row))
+    return view
+
+
+def pair_view(pair: Pair) -> RenderableType:
+    """One screen, the verdict first."""
+    return _PairScreen(pair)
+
+
+def lineage_view(lineage: Lineage) -> RenderableType:
+    """Each family as a tree, then the models with no relative."""
+    claims = defaultdict(list)
+    for claim in lineage.claims:
+        claims[claim.model].append(claim)
+    found = families(lineage)
+    views: list[RenderableType] = [_tree(f, claims) for f in found if f.links]
+    if alone := [family.members[0] for family in found if not family.links]:
+        views.append(loners := Tree(Text("No relatives found", "dim")))
+        for name in alone:
+            loners.add(_node(name, [], claims[name]))
+    if unsure := [pair for pair in lineage.pairs if pair.verdict == "inconclusive"]:
+        views.append(_pairs_table(unsure))
+    if any(link.style == "indirect" and link.weight is None for f in found for link in f.links):
+        views.append(
+            Text("indirect: descends from the model above, or a close relative of it", "dim")
+        )
+    return _spaced(views) if views else Text(EMPTY)
+
+
+def models_view(models: Sequence[Model]) -> RenderableType:
+    """Few columns, so that a name is seldom folded and can be copied."""
+    rows = (
+        (m.name, wording.storage(m), wording.magnitude(m.parameters), f"{m.id[:8]} v{m.version}")
+        for m in models
+    )
+    return table(["model", "storage", "weights", "id"], rows, words=2) if models else Text(EMPTY)
+
+
+def indexed_view(models: Sequence[Model], pairs: Sequence[Pair]) -> RenderableType:
+    skipped = [
+        safe(f"{model.name}: skipped {counted(len(model.skipped), 'tensor')} (see --json)", "dim")
+        for model in models
+        if model.skipped
+    ]
+    relatives = _pairs_table(pairs) if pairs else Text("No relatives found in the catalogue.")
+    return _spaced([Group(models_view(models), *skipped), relatives])
+
+
+def diff_view(diff: Diff) -> RenderableType:
+    summary = safe(wording.diff_sentence(diff), "bold")
+    return _spaced(
+        [summary, table(*wording.diff_table(diff)), Text(wording.diff_note(diff), "dim")]
+    )
+
+
+def merge_view(merge: Merge) -> RenderableType:
+    outcome = "explain" if merge.explained else "do not explain"
+    summary = f"These parents {outcome} {merge.model}: residual {figure(merge.residual)}."
+    numbers = [f"#{number}" for number in range(1, len(merge.weights) + 1)]
+    weights = zip(numbers, merge.weights.items(), strict=True)
+    parents = ((number, name, f"{weight:.3f}") for number, (name, weight) in weights)
+    layers = [
+        (
+            f"{mix.stack} {'outside layers' if mix.layer is None else mix.layer}".strip(),
+            *(f"{mix.weights[name]:.3f}" if name in mix.weights else "" for name in merge.weights),
+            figure(mix.residual),
+        )
+        for mix in merge.layers
+    ]
+    views: list[RenderableType] = [Group(safe(summary, "bold"), *map(safe, merge.evidence))]
+    views.append(table(["", "parent", "weight"], parents, words=2))
+    return _spaced([*views, table(["layer", *numbers, "residual"], layers)] if layers else views)
+
+
+def identification_view(found: Identification) -> RenderableType:
+    rows = [(match.name, cosine(match.similarity)) for match in found.matches]
+    return Group(
+        table(["relative", "similarity"], rows) if rows else "No relatives found in the catalogue.",
+        Text(f"From a sample of {counted(found.bytes_read, 'byte')}.", "dim"),
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class _PairScreen:
+    pair: Pair
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        def wrapped(texts: Iterable[Text]) -> list[Text]:
+            return [line for text in texts for line in text.wrap(console, options.max_width)]
+
+        grid = drift_grid(self.pair)
+        head = wrapped(_headline(self.pair, options.max_width))
+        foot = [*heat_lines(grid, options.max_width, options.ascii_only)] if grid else []
+        foot += wrapped(_findings(self.pair, options.max_width))
+        room = max(SCREEN_LINES - len(head) - len(foot), 1)
+        evidence = [safe(text).wrap(console, options.max_width - 2) for text in self.pair.evidence]
+        shown: list[Text] = []
+        for number, lines in enumerate(evidence, 1):
+            if len(shown) + len(lines) > room - (number < len(evidence)):
+                shown.append(Text(f"- and {len(evidence) - number + 1} more: see --json", "dim"))
+                break
+            shown += [Text("  " if later else "- ") + line for later, line in enumerate(lines)]
+        gap = [Text()] if foot and len(shown) < room else []
+        yield from (*head, *shown, *gap, *foot)
+
+
+def _headline(pair: Pair, width: int) -> Iterator[Text]:
+    sentence = wording.verdict_sentence(replace(pair, a="A", b="B"))
+    yield Text.assemble((wording.verdict_label(pair), STYLES[pair.verdict]), ": ", sentence)
+    for side, name in (("A", pair.a), ("B", pair.b)):
+        shown = wording.shortened(wording.printable(name), width - 3)
+        yield Text(f"{side}  {shown}", "bold", no_wrap=True, overflow="crop")
+    if pair.verdict == "related":
+        matched = "matched {} of A, {} of B".format(*map(percent, pair.coverage))
+        figures = [f"similarity {cosine(pair.similarity)}", f"drift {figure(pair.drift)}", matched]
+        yield Text(", ".join([*figures, *pair.changes]))
+
+
+def _findings(pair: Pair, width: int) -> Iterator[Text]:
+    """What changed, each finding cut to a line or two."""
+    if pair.verdict != "related":
+        return
+    findings = [(wording.layer_map_sentence(pair), 1)]
+    if pair.diff and pair.kind != "identical":
+        findings.append((wording.diff_sentence(pair.diff), 2))
+    if pair.top_rows:
+        findings.append((f"Most changed: {wording.rows_sentence(pair.top_rows)}", 1))
+    for sentence, lines in findings:
+        shown, room = wording.printable(sentence), lines * width - 12 * (lines - 1)
+        if shown:
+            yield Text(
+                shown if len(shown) <= room else shown[: room - 4].rsplit(" ", 1)[0] + " ..."
+            )
+
+
+def _tree(family: Family, claims: dict[str, list[Claim]]) -> Tree:
+    """A merge hangs under its heaviest parent, and names them all."""
+    incoming, children = defaultdict(list), defaultdict(list)
+    for link in sorted(family.links, key=lambda link: -(link.weight or 0)):
+        incoming[link.end].append(link)
+    roots, parent_of = family.roots, {}
+    for name in family.members:
+        if parents := [link.start for link in incoming[name] if link.style != "undirected"]:
+            parent_of[name] = parents[0]
+            children[parents[0]].append(name)
+
+    top = Tree(Text(f"Family of {len(family.members):,}", "dim"))
+    pending = [(name, top, 0) for name in reversed(roots)]
+    while pending:
+        name, branch, depth = pending.pop()
+        above = parent_of.get(name) if depth <= DEEPEST_BRANCH else None
+        node = branch.add(_node(name, _notes(incoming[name], above), claims[name]))
+        below = node if depth < DEEPEST_BRANCH else branch
+        pending += [(child, below, depth + 1) for child in reversed(children[name])]
+    return top
+
+
+def _notes(incoming: Sequence[FamilyLink], above: str | None) -> list[str]:
+    return [
+        link.label if link.start == above and link.weight is None else link.described
+        for link in incoming
+    ]
+
+
+def _node(name: str, notes: Sequence[str], claims: Sequence[Claim]) -> Group:
+    lines = [safe(note) for note in notes]
+    for claim in claims:
+        why = "" if claim.status == "confirmed" else f". {claim.reason}"
+        lines.append(safe(f"claims {claim.parent}: {claim.status}{why}", STYLES[claim.status]))
+    return Group(safe(name, "bold"), *(Padding.indent(line, 2) for line in lines))
+
+
+def _pairs_table(pairs: Sequence[Pair]) -> RenderableType:
+    """The closest pairs first. An arrow is drawn only where the weights give a direction."""
+    closest = sorted(pairs, key=lambda pair: -(pair.similarity or 0))[:MOST_PAIRS]
+    notes = []
+    if rest := len(pairs) - len(closest):
+        notes.append(f"and {counted(rest, 'more pair')}: see --json, or weightprint lineage")
+    if any(pair.upstream for pair in closest):
+        notes.append("A -> B: B descends from A, or from a close relative of it")
+    view = table(["model", "", "model", "relation", "drift"], map(_pair_row, closest), words=4)
+    for column in view.columns[1::2]:  # Only the names may fold.
+        column.no_wrap = True
+    verdicts = Counter(pair.verdict for pair in pairs)
+    title = ", ".join(counted(count, f"{verdict} pair") for verdict, count in verdicts.items())
+    return Group(Text(title, "bold"), view, *(Text(note, "dim") for note in notes))
+
+
+def _pair_row(pair: Pair) -> tuple[str, ...]:
+    old, new = (pair.b, pair.a) if pair.upstream == "b" else (pair.a, pair.b)
+    return old, "->" if pair.upstream else "", new, pair.kind or pair.verdict, figure(pair.drift)
+
+
+def _spaced(views: Sequence[RenderableType]) -> Group:
+    return Group(*[part for view in views for part in (Text(), view)][1:])

@@ -1,0 +1,1 @@
+"""Files on a web server, read by range requests."""

@@ -1,0 +1,221 @@
+"""Single HTTP requests: shared connections, redirects, tokens, and httpx's errors translated."""
+
+import logging
+import re
+import ssl
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import replace
+from email.utils import parsedate_to_datetime
+from functools import cache
+
+import anyio
+import httpx
+from anyio.lowlevel import RunVar
+
+from weightprint.errors import AccessDeniedError, SourceError, SourceNotFoundError, UsageError
+from weightprint.sources import retries
+from weightprint.sources.http.backend import BulkBackend
+from weightprint.sources.retries import RetryableError, RetryPolicy
+
+MAX_REDIRECTS = 20
+# Handshakes are quick even where the first byte is slow.
+CONNECT_TIMEOUT = 10.0
+RETRYABLE_STATUS = {408, 425, 429}
+_REFUSED = {400, 401, 403}
+_MISSING = {404, 410}
+
+Origin = tuple[str, str, int | None]
+
+_pools: RunVar[dict[int, "Pool"]] = RunVar("pools")
+_answered: set[Origin] = set()
+_requesting = ContextVar("requesting", default=False)
+
+# These log whole URLs and Location headers. Other users of httpx in the process keep their logs.
+for _name in ("httpx", "httpcore.http11", "httpcore.proxy"):
+    logging.getLogger(_name).addFilter(lambda _: not _requesting.get())
+
+
+def origin(url: httpx.URL) -> Origin:
+    return url.scheme, url.host, url.port
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    """Loading the certificates costs more than a small shard's whole read."""
+    return httpx.create_ssl_context()
+
+
+class Pool:
+    """The connections of one event loop, which all its open sources share."""
+
+    def __init__(self, connections: int) -> None:
+        self.client = httpx.AsyncClient(
+            verify=_tls(),
+            headers={"Accept-Encoding": "identity", "User-Agent": "weightprint"},
+            limits=httpx.Limits(max_connections=connections, max_keepalive_connections=connections),
+        )
+        # httpx has no argument for this. Requests through a proxy keep its own backend.
+        self.client._transport._pool._network_backend = BulkBackend()  # type: ignore[attr-defined]
+        self.slots = anyio.Semaphore(connections)
+        self.quiet_until: dict[Origin, float] = {}
+        self.users = 0
+
+    async def hold_off(self, host: Origin) -> None:
+        if (wait := self.quiet_until.get(host, 0) - time.monotonic()) > 0:
+            await anyio.sleep(wait)
+            await self.hold_off(host)  # Another answer may have asked for longer meanwhile.
+
+
+@asynccontextmanager
+async def shared_pool(connections: int) -> AsyncIterator[Pool]:
+    pools = _pools.get({})
+    _pools.set(pools)
+    if connections not in pools:
+        pools[connections] = Pool(connections)
+    pool = pools[connections]
+    pool.users += 1
+    try:
+        yield pool
+    finally:
+        pool.users -= 1
+        if not pool.users:
+            del pools[connections]
+            with anyio.CancelScope(shield=True):
+                await pool.client.aclose()
+
+
+class Transport:
+    """Requests for one source. Its `authorization` goes to the origin of `home` alone."""
+
+    def __init__(
+        self, pool: Pool, home: httpx.URL, authorization: str | None, timeout: float | None
+    ) -> None:
+        if authorization and not re.fullmatch(r"[ -~]+", authorization):
+            raise UsageError(f"The token for {home.host} holds characters that no token has.")
+        self._pool = pool
+        self._home = origin(home)
+        self._authorization = {"Authorization": authorization} if authorization else {}
+        self._last_timeout = (timeout,) if timeout else ()
+
+    def policy(self, *, reading: bool = False) -> RetryPolicy:
+        opening = retries.OPENING if self._home in _answered else retries.FIRST_CONTACT
+        chosen = retries.READING if reading else opening
+        return replace(chosen, timeouts=chosen.timeouts + self._last_timeout)
+
+    @asynccontextmanager
+    async def request(
+        self,
+        method: str,
+        url: httpx.URL,
+        headers: Mapping[str, str],
+        seconds: float,
+        *,
+        leave_home: bool = True,
+    ) -> AsyncIterator[httpx.Response]:
+        """One attempt, with its redirects. Raises `RetryableError` for whatever may pass.
+
+        The body is left to the caller, who may wait `seconds` for each piece of it.
+        """
+        async with self._pool.slots:
+            marker = _requesting.set(True)
+            try:
+                response = await self._follow(method, url, headers, seconds, leave_home)
+                try:
+                    self._raise_if_retryable(response)
+                    yield response
+                finally:
+                    with anyio.CancelScope(shield=True):
+                        await response.aclose()
+            except (httpx.HTTPError, httpx.InvalidURL, ssl.SSLError) as error:
+                raise _retryable(error, url.host) from None
+            finally:
+                _requesting.reset(marker)
+
+    async def _follow(
+        self,
+        method: str,
+        url: httpx.URL,
+        headers: Mapping[str, str],
+        seconds: float,
+        leave_home: bool,
+    ) -> httpx.Response:
+        client = self._pool.client
+        timeout = httpx.Timeout(seconds, connect=min(seconds, CONNECT_TIMEOUT), pool=None)
+        for _ in range(MAX_REDIRECTS):
+            await self._pool.hold_off(origin(url))
+            secret = self._authorization if origin(url) == self._home else {}
+            request = client.build_request(
+                method, url, headers={**headers, **secret}, timeout=timeout
+            )
+            if not secret:
+                request.headers.pop("Cookie", None)  # Cookies ignore the port; a token must not.
+            response = await client.send(request, stream=True)
+            _answered.add(origin(url))
+            if response.next_request is None:
+                return response
+            await response.aread()  # Keeps the connection.
+            url = response.next_request.url
+            if not leave_home and origin(url) != self._home:
+                return response
+        raise RetryableError("its redirects go in a circle", "unreachable", error=SourceError)
+
+    def _raise_if_retryable(self, response: httpx.Response) -> None:
+        status = response.status_code
+        if status not in RETRYABLE_STATUS and (status < 500 or status == 501):
+            return
+        wait = wait_asked(response)
+        if status == 429 and wait <= retries.LONGEST_WAIT:
+            # The quota is the host's, so every other read holds off too.
+            host, until = origin(response.url), self._pool.quiet_until
+            until[host] = max(until.get(host, 0), time.monotonic() + wait)
+        raise RetryableError(answered(response), wait=wait)
+
+
+def wait_asked(response: httpx.Response) -> float:
+    """Seconds to wait, by Retry-After (a number or a date) or the Hub's RateLimit header."""
+    after = response.headers.get("Retry-After", "")
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", after):
+        return float(after)
+    with suppress(ValueError):
+        return max(0.0, parsedate_to_datetime(after).timestamp() - time.time())
+    reset = re.search(r"\b(?:t|reset)=([0-9]+)", response.headers.get("RateLimit", ""))
+    return float(reset[1]) if reset and response.status_code == 429 else 0.0
+
+
+def answered(response: httpx.Response) -> str:
+    status = response.status_code
+    return f"{response.url.host} answered {status} {httpx.codes.get_reason_phrase(status)}".strip()
+
+
+def refusal(location: str, response: httpx.Response) -> SourceError:
+    """The error for an answer that asking again will not change."""
+    if response.status_code in _MISSING:
+        return SourceNotFoundError(f"{location}: no such file ({answered(response)})")
+    if response.status_code in _REFUSED:
+        return AccessDeniedError(
+            f"{location}: {answered(response)}. Give a token that may read it, or a fresh "
+            "signed URL."
+        )
+    return SourceError(f"{location}: {answered(response)}")
+
+
+def _retryable(error: Exception, host: str) -> RetryableError:
+    """The messages of httpx may quote a URL, so only the operating system's are passed on."""
+    if isinstance(error, httpx.ConnectError):
+        cause: BaseException = error
+        while deeper := cause.__cause__ or cause.__context__:
+            cause = deeper
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            reason = f"its certificate is not trusted ({cause.verify_message}; see SSL_CERT_FILE)"
+            return RetryableError(reason, "unreachable", error=SourceError)
+        if not isinstance(cause, ConnectionResetError | ssl.SSLEOFError):
+            detail = "connection refused" if isinstance(cause, ConnectionRefusedError) else cause
+            return RetryableError(f"cannot connect to {host}: {detail}", "unreachable")
+    if isinstance(error, httpx.ConnectTimeout):
+        return RetryableError(f"cannot connect to {host}: timed out", "unreachable")
+    if isinstance(error, httpx.TimeoutException):
+        return RetryableError(f"{host} timed out", "silent")
+    return RetryableError(f"the connection to {host} broke off ({type(error).__name__})")

@@ -1,0 +1,194 @@
+"""Object stores and whatever else fsspec can open."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
+import fsspec
+from anyio.lowlevel import RunVar
+
+from weightprint.errors import (
+    AccessDeniedError,
+    MissingExtraError,
+    SourceError,
+    SourceNotFoundError,
+    UsageError,
+)
+from weightprint.sources import retries
+from weightprint.sources.base import File, Source
+from weightprint.sources.folders import FolderSource
+from weightprint.sources.retries import RetryableError, RetryPolicy, retry
+from weightprint.sources.spec import first_part, public_form, scheme_of, suggest_name
+
+T = TypeVar("T")
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+# Each store's word for a version, those of the content first.
+_MARKS = ("ETag", "md5Hash", "generation", "etag", "CRC", "mtime", "last_modified", "created")
+# By name, so as to import no store's client.
+_UNREACHABLE = re.compile(r"EndpointConnection|ConnectTimeout|ConnectionRefused|ClientConnector")
+_NO_CREDENTIALS = re.compile(r"Credentials?(Retrieval)?Error|TokenError|AuthenticationError")
+
+_limiters: RunVar[dict[int, anyio.CapacityLimiter]] = RunVar("limiters")
+
+
+async def open_objects(spec: str, options: Mapping[str, Any], connections: int) -> Source:
+    location = public_form(spec).rstrip("/")
+    limiters = _limiters.get({})
+    _limiters.set(limiters)
+    calls = _Calls(limiters.setdefault(connections, anyio.CapacityLimiter(connections)))
+    filesystem, path = await calls.run(location, partial(_connect, spec, options, connections))
+    info = await calls.run(location, partial(_fresh_info, filesystem, path))
+    return ObjectSource(calls, filesystem, spec, path, is_folder=info["type"] == "directory")
+
+
+def _connect(spec: str, options: Mapping[str, Any], connections: int) -> tuple[Any, str]:
+    scheme = scheme_of(spec) or ""
+    if _EXTRAS.get(scheme) == "s3":
+        # botocore's retries, inside s3fs's, inside ours, would take minutes to report a dead host.
+        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": connections}
+        given = options.get("config_kwargs") or fsspec.config.conf.get("s3", {}).get(
+            "config_kwargs"
+        )
+        options = {**options, "config_kwargs": config | (given or {})}
+    try:
+        filesystem, path = fsspec.core.url_to_fs(spec, **options)
+    except ImportError as error:
+        if scheme in _EXTRAS:
+            raise MissingExtraError.for_extra(f"Reading {scheme}://", _EXTRAS[scheme]) from error
+        raise MissingExtraError(f"Reading {scheme}:// needs another package: {error}") from error
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{public_form(spec)}: {_describe(error)}") from None
+    return filesystem, path.rstrip("/")
+
+
+def _fresh_info(filesystem: Any, path: str) -> dict[str, Any]:
+    filesystem.invalidate_cache()
+    return dict(filesystem.info(path))
+
+
+def _identity(info: Mapping[str, Any]) -> str | None:
+    mark = next((info[key] for key in _MARKS if info.get(key)), None)
+    return None if mark is None else f"{info['size']}-{mark}".replace('"', "")
+
+
+def _describe(error: Exception) -> str:
+    text = re.sub(r"\w+://[^\s\"']+", lambda url: public_form(url[0]), str(error))
+    return text.partition("\n")[0] or type(error).__name__
+
+
+class _Calls:
+    """Runs fsspec's blocking calls in a bounded number of threads, with retries."""
+
+    def __init__(self, limiter: anyio.CapacityLimiter) -> None:
+        self._limiter = limiter
+
+    async def run(
+        self, location: str, call: Callable[[], T], limits: RetryPolicy | None = None
+    ) -> T:
+        async def attempt(_: float) -> T:
+            try:
+                return await anyio.to_thread.run_sync(
+                    call, limiter=self._limiter, abandon_on_cancel=True
+                )
+            except (UsageError, SourceError, RetryableError):
+                raise
+            except Exception as error:  # Each store's client has an error tree of its own.
+                raise _translate(location, error) from None
+
+        return await retry(location, limits or retries.OPENING, attempt)
+
+
+def _translate(location: str, error: Exception) -> Exception:
+    kind, reason = type(error).__name__, _describe(error)
+    if isinstance(error, FileNotFoundError):
+        return SourceNotFoundError(f"{location}: no such object or folder")
+    if isinstance(error, PermissionError) or _NO_CREDENTIALS.search(kind):
+        return AccessDeniedError(f"{location}: {reason}. Check the store's credentials.")
+    if isinstance(error, ValueError | TypeError | NotImplementedError) or "Validation" in kind:
+        return SourceError(f"{location}: {reason}")
+    return RetryableError(
+        reason, "unreachable" if _UNREACHABLE.search(kind) or "Timeout" in kind else "other"
+    )
+
+
+class ObjectFile(File):
+    def __init__(
+        self, calls: _Calls, filesystem: Any, path: str, location: str, info: Mapping[str, Any]
+    ) -> None:
+        self._calls, self._filesystem, self._path = calls, filesystem, path
+        self.location = location
+        self.size = int(info["size"])
+        self.identity = _identity(info)
+
+    async def _fill(self, offset: int, buffer: memoryview) -> None:
+        length = len(buffer)
+
+        def fetch() -> bytes:
+            content: bytes = self._filesystem.cat_file(
+                self._path, start=offset, end=offset + length
+            )
+            if len(content) != length:
+                self._check()
+                raise RetryableError(
+                    f"the store sent {len(content):,} bytes for a range of {length:,}"
+                )
+            return content
+
+        buffer[:] = await self._calls.run(self.location, fetch, retries.READING)
+
+    async def ensure_unchanged(self) -> None:
+        await self._calls.run(self.location, self._check, retries.READING)
+
+    def _check(self) -> None:
+        info = _fresh_info(self._filesystem, self._path)
+        if (info["size"], _identity(info)) != (self.size, self.identity):
+            raise self._changed()
+
+
+class ObjectSource(FolderSource):
+    def __init__(
+        self, calls: _Calls, filesystem: Any, spec: str, path: str, *, is_folder: bool
+    ) -> None:
+        self._calls, self._filesystem = calls, filesystem
+        self._path = path
+        self._prefix = (path and f"{path}/") if is_folder else path[: path.rfind("/") + 1]
+        self.selected = None if is_folder else path.removeprefix(self._prefix).partition("?")[0]
+        self.pinned = spec
+        self._public = public_form(spec).rstrip("/")
+        self.location = first_part(self._public)
+        self.default_name = suggest_name(self._prefix.split("/"), self.selected)
+
+    async def names(self) -> list[str]:
+        try:
+            return await super().names()
+        except AccessDeniedError:
+            if not self.selected:
+                raise
+            return [self.selected]  # Keys may read objects yet not list the bucket.
+
+    async def _entries(self, subfolder: str) -> list[tuple[str, bool]]:
+        folder = self._prefix + subfolder
+
+        def scan() -> list[tuple[str, bool]]:
+            self._filesystem.invalidate_cache()
+            return [
+                (name.rpartition("/")[2], info["type"] == "directory")
+                for info in self._filesystem.ls(folder, detail=True)
+                # Consoles make a folder by saving an empty object of its name.
+                if (name := info["name"].rstrip("/")) != folder.rstrip("/")
+            ]
+
+        return await self._calls.run(self.location, scan)
+
+    async def _open(self, name: str) -> File:
+        path, location = self._path, self._public
+        if name != self.selected:
+            path = self._prefix + name
+            location = f"{location.rpartition('/')[0] if self.selected else location}/{name}"
+        info = await self._calls.run(location, partial(_fresh_info, self._filesystem, path))
+        if info["type"] == "directory":
+            raise SourceNotFoundError(f"{location} is a folder, not a file")
+        return ObjectFile(self._calls, self._filesystem, path, location, info)

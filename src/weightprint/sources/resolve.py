@@ -1,0 +1,59 @@
+"""From what the user typed to an open source. Each kind is imported only when it is used."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from weightprint.errors import SourceError, UsageError
+from weightprint.settings import Settings
+from weightprint.sources.base import Source
+from weightprint.sources.credentials import Credentials
+from weightprint.sources.local import LocalSource
+from weightprint.sources.spec import local_path, parse_hub_address, parse_hub_id, scheme_of
+
+
+@asynccontextmanager
+async def open_source(
+    spec: str, credentials: Credentials | None = None, *, settings: Settings | None = None
+) -> AsyncIterator[Source]:
+    """Open a path, a URL or a Hub model. A path that exists wins over a Hub id of its spelling.
+
+    `settings` (by default the environment's) gives the connections, timeout and bearer tokens.
+    """
+    if not spec.strip() or "\0" in spec:
+        raise UsageError(f"{spec!r} is not a source. Give a path, a URL or a Hub id (org/name).")
+    path = local_path(spec)
+    hub_id = parse_hub_id(spec)
+    if path and (not hub_id or os.path.lexists(path)):  # noqa: ASYNC240
+        yield LocalSource(path)
+        return
+    async with AsyncExitStack() as stack:
+        try:
+            remote = await _remote(spec, credentials or Credentials(), settings or Settings.load())
+            source = await stack.enter_async_context(remote)
+        except SourceError as error:
+            if not hub_id:
+                raise
+            raise type(error)(
+                f"{spec}: no such file or folder in {Path.cwd()}. Tried as a Hub id: {error}"
+            ) from None
+        yield source
+
+
+async def _remote(
+    spec: str, credentials: Credentials, settings: Settings
+) -> AbstractAsyncContextManager[Source]:
+    if address := parse_hub_address(spec):
+        from weightprint.sources.hub import open_hub
+
+        return open_hub(address, credentials, settings)
+    if scheme_of(spec) in ("http", "https"):
+        from weightprint.sources.http.source import open_web
+
+        tokens = {**settings.bearer_tokens, **credentials.bearer_tokens}
+        return open_web(spec, replace(credentials, bearer_tokens=tokens), settings)
+    from weightprint.sources.object_store import open_objects
+
+    return nullcontext(await open_objects(spec, credentials.storage_options, settings.connections))

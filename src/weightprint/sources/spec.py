@@ -1,0 +1,133 @@
+"""The text that names a source: its safe form, and the name that it suggests for the model."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from weightprint.errors import UsageError
+
+_URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.-]+)(::\w+)*://(?P<rest>.*)", re.DOTALL)
+_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+_STOCK_FILE = re.compile(
+    r"(model|adapter_model|diffusion_pytorch_model|consolidated|pytorch_model|weights)"
+    r"\.(safetensors|gguf)|.*\.json"
+)
+_FILE_ENDINGS = (".safetensors", ".gguf", ".json", ".bgz7", ".bin", ".pt", ".pth", ".ckpt", ".onnx")
+# Query keys that say which file is meant. Any other may be a secret.
+_PUBLIC_KEYS = {"id", "file", "filename", "path", "ref", "revision", "version", "versionid"}
+_HUB_SNAPSHOT = re.compile(r".*(?:^|/)models--([^/]+)/snapshots/[^/]+(/.*)?", re.DOTALL)
+
+
+def scheme_of(spec: str) -> str | None:
+    """A URL's scheme in lower case, or None for a path or a Hub id."""
+    url = _URL.fullmatch(spec)
+    return url["scheme"].lower() if url else None
+
+
+def local_path(spec: str) -> Path | None:
+    """The path that `spec` spells, or None for a remote URL."""
+    if scheme_of(spec) == "file":
+        # file:///C:/models names a drive, and file://localhost/ this machine.
+        spec = re.sub(r"(?i)^file://(localhost(?=/))?(/(?=[a-z]:))?", "", unquote(spec))
+    elif scheme_of(spec):
+        return None
+    return Path(os.path.expanduser(spec))  # noqa: PTH111  (Path's raises on an unknown ~name)
+
+
+def public_form(spec: str) -> str:
+    """A source without its password or signature: fit for names, logs and records."""
+    if scheme_of(spec) in (None, "file", "hf"):
+        return spec
+    # fsspec chains URLs, as in `zip://model::https://host/file.zip`.
+    return "::".join(map(_public_url, re.split(r"::(?=\w+://)", spec)))
+
+
+def _public_url(url: str) -> str:
+    web = scheme_of(url) in ("http", "https")
+    # Elsewhere `name@host` is no secret: Azure names its container so.
+    url = re.sub(r"(?<=://)[^/?]*@" if web else r"(?<=://)[^/?:]*:[^?]*@", "", url, count=1)
+    address, _, query = (url.partition("#")[0] if web else url).partition("?")
+    kept = [pair for pair in query.split("&") if pair.partition("=")[0].lower() in _PUBLIC_KEYS]
+    return f"{address}?{'&'.join(kept)}" if kept else address
+
+
+def names_a_file(path: str) -> bool:
+    """Whether a remote path is a file by its ending. Folders have dots too: `Qwen2.5-7B`."""
+    return path.lower().endswith(_FILE_ENDINGS)
+
+
+def first_part(location: str) -> str:
+    """Every part of a split GGUF stands for the same model, so they share one location."""
+    return _PART.sub(r"-00001-of-\1", location)
+
+
+def suggest_name(folders: Sequence[str], selected: str | None) -> str:
+    """The file's name, or the folder's where the file has a name that every model uses."""
+    file = _PART.sub("", selected or "")
+    if snapshot := _HUB_SNAPSHOT.fullmatch("/".join(folders)):
+        return hub_name(snapshot[1].replace("--", "/") + (snapshot[2] or ""), selected)
+    folder = next((part for part in reversed(folders) if part.strip("/\\")), "")
+    return (folder if _STOCK_FILE.fullmatch(file) else file) or folder or file or "model"
+
+
+def hub_name(repository: str, selected: str | None) -> str:
+    """The Hub id, then the file if the repository may hold other models beside it."""
+    file = _PART.sub("", selected or "")
+    return f"{repository}/{file}" if file and not _STOCK_FILE.fullmatch(file) else repository
+
+
+_REPOSITORY = r"(?P<repository>\w[\w.-]*/\w[\w.-]*)"
+_REVISION = r"(?P<revision>refs/(?:pr|convert)/[^/]+|[^/?#]+)"
+_ID = re.compile(rf"{_REPOSITORY}(?:@(?P<revision>\S+))?", re.ASCII)
+_HF_URL = re.compile(rf"(?:models/)?{_REPOSITORY}(?:@{_REVISION})?(?:/(?P<path>.*))?", re.ASCII)
+_PAGE = rf"{_REPOSITORY}(?:/(?:resolve|blob|tree)/{_REVISION}(?:/(?P<path>[^?#]*))?)?/?([?#].*)?"
+_SITE = r"https://(?:www\.)?(?:huggingface|hf)\.co"
+
+
+def hub_endpoint() -> str:
+    return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+
+
+@dataclass(frozen=True)
+class HubAddress:
+    repository: str
+    revision: str = "main"
+    path: str = ""
+
+    def __str__(self) -> str:
+        revision = "" if self.revision == "main" else "@" + self.revision.replace("/", "%2F")
+        return f"hf://{self.repository}{revision}/{self.path}".rstrip("/")
+
+
+def parse_hub_address(spec: str) -> HubAddress | None:
+    """The Hub model that `spec` names in any of its forms, if it names one."""
+    return _from_hf_url(spec) if scheme_of(spec) == "hf" else parse_hub_id(spec) or _from_page(spec)
+
+
+def parse_hub_id(spec: str) -> HubAddress | None:
+    """`org/name` or `org/name@revision`. `folder/model.gguf` is a path, and is never sent out."""
+    match = _ID.fullmatch(spec)
+    if not match or names_a_file(match["repository"]):
+        return None
+    return HubAddress(match["repository"], match["revision"] or "main")
+
+
+def _from_hf_url(spec: str) -> HubAddress:
+    match = _HF_URL.fullmatch(spec.partition("://")[2])
+    if not match or ".." in spec.split("/"):
+        raise UsageError(f"{spec} is not a Hub address. Write hf://org/name[@revision][/path].")
+    return _address(match, match["path"] or "")
+
+
+def _from_page(spec: str) -> HubAddress | None:
+    """A model's or a file's address as a browser shows it."""
+    mirror = rf"{re.escape(hub_endpoint())}(?=/[^/]+/[^/]+/resolve/)"
+    match = re.fullmatch(rf"(?:{_SITE}|{mirror})/{_PAGE}", spec, re.ASCII)
+    return _address(match, unquote(match["path"] or "")) if match else None
+
+
+def _address(match: re.Match[str], path: str) -> HubAddress:
+    return HubAddress(match["repository"], unquote(match["revision"] or "main"), path.strip("/"))

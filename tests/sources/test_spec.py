@@ -1,0 +1,48 @@
+import pytest
+
+from weightprint.sources.spec import HubAddress, parse_hub_address, public_form
+
+
+@pytest.mark.parametrize(
+    ("spec", "public"),
+    [
+        ("https://h/m.gguf?X-Amz-Signature=s&X-Amz-Credential=c#s", "https://h/m.gguf"),
+        ("HTTPS://token@h/a@b/m.gguf?s", "HTTPS://h/a@b/m.gguf"),
+        ("https://me:p@ss@h:8443/m", "https://h:8443/m"),
+        ("https://h/download?id=7&token=s", "https://h/download?id=7"),
+        ("s3://key:se/cret@bucket/m?versionId=3", "s3://bucket/m?versionId=3"),
+        ("abfs://container@account.example/m", "abfs://container@account.example/m"),
+        ("zip://m::https://h/a.zip?sig=s", "zip://m::https://h/a.zip"),
+        ("simplecache::https://me:s@h/m?sig=s", "simplecache::https://h/m"),
+        ("/models/what?#1", "/models/what?#1"),
+        ("org/name@v1", "org/name@v1"),
+    ],
+)
+def test_public_form(spec, public):
+    assert public_form(spec) == public
+
+
+@pytest.mark.parametrize(
+    ("spec", "revision", "path"),
+    [
+        ("org/Name-2.5", "main", ""),
+        ("org/Name-2.5@refs/pr/3", "refs/pr/3", ""),
+        ("org/Name-2.5@feature/x", "feature/x", ""),
+        ("hf://org/Name-2.5/", "main", ""),
+        ("hf://org/Name-2.5/q4/a b.gguf", "main", "q4/a b.gguf"),
+        ("hf://org/Name-2.5@refs/pr/3/unet", "refs/pr/3", "unet"),
+        ("https://huggingface.co/org/Name-2.5", "main", ""),
+        ("https://hf.co/org/Name-2.5/blob/v1/a%20b.gguf?download=true", "v1", "a b.gguf"),
+    ],
+)
+def test_hub_addresses(spec, revision, path):
+    address = parse_hub_address(spec)
+    assert address == HubAddress("org/Name-2.5", revision, path)
+    assert parse_hub_address(str(address)) == address
+
+
+@pytest.mark.parametrize(
+    "spec", ["./a/b", "a/b/", "a/b.gguf", "https://huggingface.co.example/a/b"]
+)
+def test_not_hub_addresses(spec):
+    assert parse_hub_address(spec) is None
