@@ -24,7 +24,8 @@ from weightprint.fingerprint.arrays import fingerprint_arrays
 from weightprint.lineage import LINEAGE_VERSION
 from weightprint.lineage.search.signature import NEAREST, shortlist, signature
 from weightprint.lineage.tree.families import trace
-from weightprint.pipeline.index.steps import IndexRequest, index_model
+from weightprint.pipeline.index.steps import index_model
+from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.lineage import pairs_of, record_lineage
 from weightprint.pipeline.session import wait_for
 from weightprint.results import Model, Pair

@@ -25,7 +25,7 @@ ORACLE_ROWS = 32
 
 def stored_matrix(kind: str, rows: int, columns: int) -> tuple[Matrix, list]:
     """The matrix, and each of its blocks with its bytes."""
-    size = int(rows * columns * encodings.nominal_bits(kind)) // 8
+    size = int(rows * columns * encodings.DECODERS[kind].bits) // 8
     data = np.frombuffer(b"".join(SyntheticFile(b"", size, pool(kind)).pieces(0, size)), np.uint8)
     matrix = Matrix(kind, (rows, columns), rows, columns, Encoding(kind), (Span("", 0, size),))
     data = data.reshape(rows, -1)

@@ -15,7 +15,7 @@ from prefect.settings import get_current_settings, temporary_settings
 from weightprint.errors import WeightprintError
 from weightprint.flows.indexing import run_request
 from weightprint.flows.server import require_api
-from weightprint.pipeline.index.steps import IndexRequest
+from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.session import Session
 from weightprint.results import Indexed, Model
 from weightprint.store.store import Store

@@ -5,7 +5,7 @@ from prefect.runtime import flow_run
 
 from weightprint.flows.indexing import run_request
 from weightprint.flows.parameters import Text, load_blocks
-from weightprint.pipeline.index.steps import IndexRequest
+from weightprint.pipeline.index.types import IndexRequest
 from weightprint.results import Pair
 from weightprint.tasks.artifacts import publish_pair
 from weightprint.tasks.naming import run_name
@@ -20,12 +20,7 @@ from weightprint.tasks.steps import compare_pair, find_model
     result_serializer="json",
 )
 async def compare_models(
-    model_a: str,
-    model_b: str,
-    *,
-    runner: str = LOCAL,
-    store: Text = "",
-    credentials: Text = "",
+    model_a: str, model_b: str, *, runner: str = LOCAL, store: Text = "", credentials: Text = ""
 ) -> Pair:
     """Tell how two models are related, and what changed from the first to the second.
 

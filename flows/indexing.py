@@ -12,7 +12,7 @@ from weightprint.flows.parameters import (
     signature_withheld,
     with_signature,
 )
-from weightprint.pipeline.index.steps import IndexRequest
+from weightprint.pipeline.index.types import IndexRequest
 from weightprint.results import Indexed
 from weightprint.tasks.artifacts import publish_summary
 from weightprint.tasks.events import announce_model

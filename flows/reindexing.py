@@ -2,14 +2,13 @@
 
 from prefect import flow
 
-from weightprint.errors import SourceError
+from weightprint.errors import SourceError, first_causes
 from weightprint.flows.indexing import run_request
 from weightprint.flows.parameters import Text, Texts, load_blocks
-from weightprint.pipeline.index.steps import IndexRequest
+from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.watch.recheck import Outcome
 from weightprint.results import Model
 from weightprint.tasks.artifacts import publish_outcomes
-from weightprint.tasks.failures import first_causes
 from weightprint.tasks.rechecks import list_sources, recheck_sources
 from weightprint.tasks.runners import LOCAL
 

@@ -1,6 +1,6 @@
 """The steps of the pipeline as Prefect tasks, for Weightprint's flows and for your own."""
 
-from weightprint.pipeline.index.steps import IndexRequest
+from weightprint.pipeline.index.types import IndexRequest
 from weightprint.tasks.artifacts import publish_pair, publish_summary
 from weightprint.tasks.events import announce_model
 from weightprint.tasks.fanout import fingerprint_shards

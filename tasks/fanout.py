@@ -2,11 +2,9 @@
 
 from functools import partial
 
-import anyio
-
 from weightprint.blocks import SourceCredentials, WeightprintStore
-from weightprint.pipeline.index.steps import ModelPlan, ShardRef, ShardResult
-from weightprint.tasks.failures import as_one
+from weightprint.pipeline.index.steps import for_each_shard
+from weightprint.pipeline.index.types import ModelPlan, ShardRef, ShardResult
 from weightprint.tasks.progress import published_progress
 from weightprint.tasks.runners import LOCAL, shard_runner
 
@@ -27,25 +25,10 @@ async def fingerprint_shards(
     """
     # A Dask worker has another environment, and must write to this run's store.
     store = (store or WeightprintStore()).resolved()
-    results: dict[str, ShardResult] = {}
-    errors: dict[str, Exception] = {}
+    async with shard_runner(runner) as run, published_progress(plan) as progress:
 
-    async def fingerprint(shard: ShardRef) -> None:
-        on_bytes = partial(progress.advance, shard.file)
-        try:
-            results[shard.file] = await run(
-                shard=shard, store=store, credentials=credentials, on_bytes=on_bytes
-            )
-        except Exception as error:
-            errors[shard.file] = error
+        async def fingerprint(shard: ShardRef) -> ShardResult:
+            on_bytes = partial(progress.advance, shard.file)
+            return await run(shard=shard, store=store, credentials=credentials, on_bytes=on_bytes)
 
-    async with (
-        shard_runner(runner) as run,
-        published_progress(plan) as progress,
-        anyio.create_task_group() as group,
-    ):
-        for shard in plan.shards:
-            group.start_soon(fingerprint, shard)
-    if errors:
-        raise as_one([errors[file] for file in sorted(errors)])
-    return [results[shard.file] for shard in plan.shards]
+        return await for_each_shard(plan, fingerprint)

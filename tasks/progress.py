@@ -1,5 +1,6 @@
 """A progress artifact, in bytes."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from uuid import UUID
@@ -10,7 +11,7 @@ from prefect import get_run_logger
 from prefect.artifacts import acreate_progress_artifact, aupdate_progress_artifact
 from rich.filesize import decimal
 
-from weightprint.pipeline.index.steps import ModelPlan
+from weightprint.pipeline.index.types import ModelPlan
 from weightprint.tasks.naming import artifact_key
 
 # About as often as the dashboard asks.
@@ -45,10 +46,12 @@ async def published_progress(plan: ModelPlan) -> AsyncIterator[Progress]:
     progress = Progress(plan)
     key = artifact_key("progress", plan.name)
     artifact = await acreate_progress_artifact(0, key=key, description=str(progress))
-    async with anyio.create_task_group() as group:
-        group.start_soon(_follow, artifact, progress)
+    # Not in a task group, which would wrap the block's error in an exception group.
+    following = asyncio.create_task(_follow(artifact, progress))
+    try:
         yield progress
-        group.cancel_scope.cancel()
+    finally:
+        following.cancel()
     await _update(artifact, progress)
 
 

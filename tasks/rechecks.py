@@ -6,7 +6,7 @@ import anyio
 from prefect import get_run_logger
 
 from weightprint.blocks import SourceCredentials, WeightprintStore
-from weightprint.pipeline.index.steps import IndexRequest
+from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.watch import recheck
 from weightprint.pipeline.watch.recheck import Indexer, Outcome, Rechecks, confirm_unchanged
 from weightprint.reports.wording import printable

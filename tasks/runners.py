@@ -11,7 +11,7 @@ from prefect import get_run_logger
 from prefect.settings import get_current_settings
 
 from weightprint.errors import MissingExtraError, UsageError
-from weightprint.pipeline.index.steps import ShardResult
+from weightprint.pipeline.index.types import ShardResult
 from weightprint.tasks.steps import fingerprint_shard
 
 if TYPE_CHECKING:

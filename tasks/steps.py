@@ -11,7 +11,7 @@ from prefect import get_run_logger
 from weightprint.blocks import SourceCredentials, WeightprintStore
 from weightprint.pipeline import lineage, resolve
 from weightprint.pipeline.index import steps
-from weightprint.pipeline.index.steps import IndexRequest, ModelPlan, ShardRef, ShardResult
+from weightprint.pipeline.index.types import IndexRequest, ModelPlan, ShardRef, ShardResult
 from weightprint.reports.wording import printable
 from weightprint.results import Model, Pair
 from weightprint.tasks.naming import run_name

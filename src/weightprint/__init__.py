@@ -3,50 +3,18 @@
 Each name is imported on first use, so that `import weightprint` costs nothing.
 """
 
+# ruff: noqa: F403, F405  (`__all__` is the one list of public names)
+
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from weightprint.api import (
-        compare,
-        decompose,
-        diff,
-        get_lineage,
-        identify,
-        index,
-        inspect,
-        list_models,
-        verify,
-    )
-    from weightprint.errors import (
-        AccessDeniedError,
-        DamagedStoreError,
-        FormatError,
-        MissingExtraError,
-        SourceChangedError,
-        SourceError,
-        SourceNotFoundError,
-        StoreError,
-        TransientSourceError,
-        UsageError,
-        WeightprintError,
-    )
-    from weightprint.formats.checkpoint.tensors import TensorInfo
+    from weightprint.api import *
+    from weightprint.errors import *
     from weightprint.formats.inspection import Inspection
     from weightprint.reading import CheckpointReader, open_checkpoint
     from weightprint.reports.json import to_json
-    from weightprint.results import (
-        Claim,
-        Diff,
-        Edge,
-        Identification,
-        Indexed,
-        Lineage,
-        Merge,
-        Model,
-        Pair,
-        Verification,
-    )
+    from weightprint.results import *
     from weightprint.settings import Settings
     from weightprint.sources.credentials import Credentials
 
@@ -91,15 +59,7 @@ __all__ = [
 ]
 
 # Where the names above live, the cheapest to import first.
-_HOMES = (
-    "errors",
-    "results",
-    "reports.json",
-    "sources.credentials",
-    "settings",
-    "api",
-    "reading",
-)
+_HOMES = ("errors", "results", "reports.json", "sources.credentials", "settings", "api", "reading")
 
 
 def __getattr__(name: str) -> Any:

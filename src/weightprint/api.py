@@ -10,16 +10,16 @@ and returns what to call with each advance.
 
 import math
 import os
-from collections.abc import Iterable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from weightprint.base17.compare import are_bgz7, compare_bgz7
 from weightprint.errors import UsageError
 from weightprint.formats.inspection import Inspection, inspect_source
-from weightprint.formats.selection import Selection
+from weightprint.formats.selection import Globs, Selection, as_globs
 from weightprint.lineage.diff.shifts import revise
 from weightprint.pipeline import lineage
-from weightprint.pipeline.index.steps import IndexRequest, Progress
+from weightprint.pipeline.index.steps import Progress
+from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.session import Session, spec_of, wait_for
 from weightprint.results import (
     Diff,
@@ -39,7 +39,6 @@ from weightprint.store.records import IndexOptions
 from weightprint.store.store import Store
 
 Spec: TypeAlias = str | os.PathLike[str]
-Globs: TypeAlias = str | Iterable[str]
 
 
 def index(
@@ -71,9 +70,9 @@ def index(
         force: Read every shard again, even if it has not changed.
     """
     options = IndexOptions(
-        include=_globs(include),
-        exclude=_globs(exclude),
-        require=_globs(require),
+        include=as_globs(include),
+        exclude=as_globs(exclude),
+        require=as_globs(require),
         max_tensor_bytes=max_tensor_bytes,
         allow_nonfinite=allow_nonfinite,
         sha256=sha256,
@@ -150,7 +149,7 @@ def inspect(
     credentials: Credentials | None = None,
 ) -> Inspection:
     """A checkpoint's tensors, and what `index` would fetch with these options, from headers."""
-    selection = Selection(_globs(include), _globs(exclude), _globs(require), max_tensor_bytes)
+    selection = Selection(as_globs(include), as_globs(exclude), as_globs(require), max_tensor_bytes)
 
     async def read() -> Inspection:
         async with open_source(spec_of(source), credentials, settings=settings) as opened:
@@ -187,16 +186,14 @@ def diff(
     """The reasoning diff, revised over pairs of models, each given as (before, after)."""
     if not pairs:
         raise UsageError("A diff needs at least one pair of models.")
+    access: dict[str, Any] = {
+        "settings": settings,
+        "credentials": credentials,
+        "progress": progress,
+    }
     diffs = []
     for a, b in pairs:
-        pair = compare(
-            a,
-            b,
-            shift_threshold=shift_threshold,
-            settings=settings,
-            credentials=credentials,
-            progress=progress,
-        )
+        pair = compare(a, b, shift_threshold=shift_threshold, **access)
         if pair.diff is None:
             raise UsageError(f"{pair.a} and {pair.b} have no rows to line up ({pair.verdict}).")
         diffs.append(pair.diff)
@@ -225,7 +222,3 @@ def verify(
     session = Session(Store.open(settings), credentials, progress)
     parent = None if base is None else spec_of(base)
     return gate.verify(session, spec_of(model), parent, expect, exact)
-
-
-def _globs(globs: Globs) -> tuple[str, ...]:
-    return (globs,) if isinstance(globs, str) else tuple(globs)

@@ -15,7 +15,7 @@
 A message names the file, the cause and what to do. It never holds a token or a signed URL.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 LISTED_OFFENDERS = 5
 
@@ -84,3 +84,18 @@ def first_few(names: Iterable[str]) -> str:
     names = list(names)
     rest = len(names) - LISTED_OFFENDERS
     return ", ".join(names[:LISTED_OFFENDERS]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def first_causes(causes: Sequence[str]) -> str:
+    """A line each for the first few, and a count of the rest."""
+    rest = len(causes) - LISTED_OFFENDERS
+    return "\n".join(causes[:LISTED_OFFENDERS]) + (f"\nAnd {rest} more." if rest > 0 else "")
+
+
+def as_one(errors: Sequence[Exception]) -> Exception:
+    """An unexpected error as it is; otherwise one of the first's type that tells every cause."""
+    for error in errors:
+        if not isinstance(error, WeightprintError):
+            return error
+    causes = list(dict.fromkeys(map(str, errors)))
+    return errors[0] if len(causes) == 1 else type(errors[0])(first_causes(causes))

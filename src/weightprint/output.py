@@ -18,14 +18,15 @@ def whole_file(path: Path) -> Iterator[IO[bytes]]:
     path = path.expanduser()
     try:
         # A pipe or a device, such as /dev/stdout, must be written to and not replaced.
-        with _copied(path) if path.exists() and not path.is_file() else _renamed(path) as file:
+        with _copied(path) if path.exists() and not path.is_file() else replacing(path) as file:
             yield file
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 @contextmanager
-def _renamed(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write beside `path`, flush to the disk, and rename. Raises `OSError`."""
     target = path.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".weightprint-{secrets.token_hex(8)}.tmp")

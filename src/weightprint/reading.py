@@ -22,7 +22,7 @@ from weightprint.formats.encodings.base import DTYPES
 from weightprint.formats.encodings.rows import is_plain, read_logical_rows
 from weightprint.formats.model import Matrix
 from weightprint.formats.roles import roles_of
-from weightprint.formats.selection import Names
+from weightprint.formats.selection import Globs, Names, as_globs
 from weightprint.pipeline.session import spec_of
 from weightprint.settings import Settings
 from weightprint.sources.base import Source
@@ -32,7 +32,6 @@ from weightprint.sources.resolve import open_source
 
 Bytes = bytes | bytearray | memoryview
 Output = Literal["float32", "stored"]
-Globs = str | Iterable[str]
 
 EMBEDDING_NAMES = ("embeddings", "embedding.weight", "embeddings.weight")
 """What static embedding models call their table."""
@@ -142,10 +141,10 @@ class CheckpointReader:
     def _choose(self, include: Globs | None, exclude: Globs) -> list[str]:
         names = Names(self.tensors)
         chosen = set(self.tensors if include is None else ())
-        for glob in _listed(() if include is None else include):
+        for glob in as_globs(() if include is None else include):
             found = {glob} if glob in self.tensors else names.matching(glob)
             chosen |= found or {self._find(glob).info.name}
-        return sorted(chosen.difference(*map(names.matching, _listed(exclude))))
+        return sorted(chosen.difference(*map(names.matching, as_globs(exclude))))
 
     def _find(self, name: str) -> Tensor:
         if tensor := self._tensors.get(name) or self._tensors.get(self._aliases.get(name, name)):
@@ -234,7 +233,3 @@ def open_checkpoint(
 def _check_choice(option: str, value: str, choices: Iterable[str]) -> None:
     if value not in choices:
         raise UsageError(f"{option} cannot be {value!r}. Choose from {', '.join(choices)}.")
-
-
-def _listed(globs: Globs) -> Iterable[str]:
-    return (globs,) if isinstance(globs, str) else globs

@@ -1,4 +1,4 @@
-"""What lineage answers. Field names are the JSON field names. This module imports no NumPy."""
+"""What Weightprint answers. Field names are the JSON field names. This module imports no NumPy."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -6,6 +6,9 @@ from typing import Literal
 Verdict = Literal["related", "unrelated", "inconclusive"]
 Kind = Literal["identical", "quantized", "modified"]
 Side = Literal["a", "b"]
+OTHER_SIDE: dict[Side, Side] = {"a": "b", "b": "a"}
+PROJECTIONS = ("embedding", "q", "k", "v", "o", "router", "gate", "up", "down", "other")
+"""Those that a diff tells apart, in the order in which a model applies them."""
 ClaimStatus = Literal["confirmed", "contradicted", "unchecked"]
 Change = Literal[
     "renamed",
@@ -98,6 +101,8 @@ class Pair:
     """The share of a's weights, and of b's, that found a counterpart."""
     smallest_visible_change: float | None = None
     """For `quantized`: a smaller drift than this could hide in the rounding."""
+    upstream_reason: str = ""
+    """The sentence of `evidence` that says why `upstream` is what it is."""
     tensors: tuple[TensorChange, ...] = ()
     frozen: tuple[str, ...] = ()
     """Tensors of `b` that did not change beyond storage rounding."""

@@ -10,7 +10,8 @@ from tests.support.edits import with_edited_rows, with_layers
 from tests.support.models import llama, save, tuned
 from tests.support.packing import packed
 from tests.support.servers import RangeServer
-from weightprint.pipeline.index.steps import IndexRequest, index_model
+from weightprint.pipeline.index.steps import index_model
+from weightprint.pipeline.index.types import IndexRequest
 from weightprint.store.store import Store
 
 BASE = llama(layers=2, dtype=np.float32)

@@ -115,7 +115,7 @@ def test_exact_never_passes_what_it_did_not_check(tmp_path, base, extra, cause):
 
 
 def test_exact_says_that_a_codebook_has_no_bounds(tmp_path, base, monkeypatch):
-    monkeypatch.setattr(values.decoding.DECODERS["Q4_0"], "bounds", lambda window: None)
+    monkeypatch.setattr(values.encodings.DECODERS["Q4_0"], "bounds", lambda window: None)
     result = exactly(copy_of(tmp_path, BASE, "Q4_0"), base)
     assert (result.ok, result.pair.kind) == (False, None)
     assert "Not checked" in result.reasons[1]
@@ -159,3 +159,13 @@ def test_a_name_is_judged_by_its_files_as_they_are_now(tmp_path, base):
     shutil.rmtree(base)
     assert weightprint.verify("copy", base="base", expect="modified").ok
     assert "only a fingerprint" in refusal("verify", "copy", "--base", "base", "--exact")
+
+
+@pytest.mark.parametrize("exact", [(), ("--exact",)])
+@pytest.mark.parametrize("edit", ["swap", "transpose"])
+def test_weights_out_of_place_are_not_identical(tmp_path, base, edit, exact):
+    gate, square = UP.replace("up_", "gate_"), KEY.replace("k_", "q_")
+    edits = {"swap": {gate: BASE[UP], UP: BASE[gate]}, "transpose": {square: BASE[square].T}}
+    copy = save(tmp_path / "copy", BASE | edits[edit])
+    result = document("verify", copy, "--base", base, "--expect", "identical", *exact, code=1)
+    assert result["pair"]["kind"] == "modified"

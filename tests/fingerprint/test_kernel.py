@@ -169,7 +169,7 @@ async def test_a_transposed_matrix_equals_its_twin(shape):
     values = normal(*shape)
     matrix = replace(matrix_of("w", values.T, transposed=True), shape=shape)
     found, twin = await streamed(values.T.tobytes(), [matrix]), of(values)
-    for field in ("hash", "digest", "rows", "columns"):
+    for field in ("hash", "simhash", "rows", "columns"):
         assert getattr(found.tensors["w"], field) == getattr(twin.tensors["w"], field)
     if len(values) == 1:
         np.testing.assert_array_equal(found.values("w"), values[0])
@@ -242,7 +242,7 @@ def test_a_drift_of_a_thousandth_survives_storage():
 
 GOLDEN = """
 import hashlib, numpy as np
-from weightprint.fingerprint.memory import fingerprint_arrays
+from weightprint.fingerprint.arrays import fingerprint_arrays
 from weightprint.fingerprint.projection import mix
 values = (mix(np.arange(8300 * 37, dtype=np.uint64)) % 2001).astype("f4") / 1000 - 1
 found = fingerprint_arrays({"w": values.astype("f2").reshape(-1, 37), "v": values[:9]})

@@ -91,7 +91,7 @@ def raw_gguf(keys=(), tensors=(), data=b"", version=3):
 
 
 def header_of(content):
-    return anyio.run(read_header, MemorySource({"file": content}), "file")
+    return anyio.run(read_header, MemorySource({"file": content}), "file")[1]
 
 
 def with_source(spec, step):

@@ -3,7 +3,7 @@
 import math
 import struct
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO
@@ -17,6 +17,7 @@ from weightprint.errors import FormatError
 from weightprint.formats.limits import MAX_TENSORS, check_limit
 from weightprint.formats.model import Checkpoint, Matrix
 from weightprint.formats.roles import split_stack_index
+from weightprint.grouping import grouped
 from weightprint.sources.base import File
 
 MAGIC = b"BGZ7"
@@ -65,7 +66,8 @@ class Writer:
         self._sums: dict[str, OctaveSums] = {}
         self._awaited: Counter[str] = Counter()
         file.seek(len(MAGIC) + COUNT.size)
-        for name, parts in _by_tensor(matrices).items():
+        # The experts of a stack are one tensor again.
+        for name, parts in grouped(matrices, lambda m: split_stack_index(m.name)[0]).items():
             self._begin_record(name, shapes.get(name) or _shape(parts, name), parts)
         file.truncate()
         file.seek(0)
@@ -133,14 +135,6 @@ class Writer:
             for run, data in zip(np.split(rows, breaks), np.split(bins, breaks), strict=True):
                 self._file.seek(record.offset + int(run[0]) * ROW_BYTES)
                 self._file.write(data.astype("<i2").tobytes())
-
-
-def _by_tensor(matrices: Sequence[Matrix]) -> dict[str, list[Matrix]]:
-    """The experts of a stack are one tensor again."""
-    tensors = defaultdict(list)
-    for matrix in matrices:
-        tensors[split_stack_index(matrix.name)[0]].append(matrix)
-    return tensors
 
 
 def _shape(parts: Sequence[Matrix], name: str) -> tuple[int, ...]:

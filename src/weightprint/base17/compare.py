@@ -13,7 +13,10 @@ from numpy.typing import NDArray
 from weightprint.base17.bgz7 import Record, read_records, read_rows
 from weightprint.errors import UsageError
 from weightprint.formats.roles import role_of
+from weightprint.lineage import thresholds as th
 from weightprint.lineage.diff.shifts import RowCount, tally
+from weightprint.lineage.evidence import Matches
+from weightprint.lineage.rules import judge_kinship
 from weightprint.results import Pair, TensorChange, Verdict
 from weightprint.settings import Settings
 from weightprint.sources.base import File, Source
@@ -22,16 +25,13 @@ from weightprint.sources.resolve import open_source
 from weightprint.sources.spec import public_form, scheme_of
 
 BLOCK_ROWS = 1 << 15
-MATCH_Z = 7.0
-"""Standard deviations above chance, as for the signed sketch."""
-TELLING_Z = 2 * MATCH_Z
+TELLING_Z = 2 * th.MATCH_Z
 """A record that scores less even against itself is too faint to rule anything out."""
-ENOUGH_RECORDS = 3
-"""A computed table or two can agree between strangers."""
 LIMITS = (
     "Base17 keeps 17 rounded means a row and skips norms, so it cannot tell identical, quantized "
     "and modified apart, or give a direction. Compare the checkpoints for that.",
-    "Drift here is the L1 distance over A's L1 norm. Both files must have the same stride.",
+    "Drift here is the L1 distance over A's L1 norm. Both files must have the same stride. "
+    "Base17 does not see through reordered rows or layers.",
 )
 
 Rows = NDArray[np.float64]
@@ -74,8 +74,9 @@ class _Match:
         return self.distance / self.size if self.size else None if self.distance else 0.0
 
     @property
-    def agrees(self) -> bool:
-        return self.agreement > MATCH_Z * math.sqrt(self.variance)
+    def z(self) -> float:
+        """Of a sign test: Σv / √Σv², where v is the product of the two sides' centred signs."""
+        return self.agreement / math.sqrt(self.variance or 1)
 
     @property
     def is_telling(self) -> bool:
@@ -119,7 +120,7 @@ async def compare_bgz7(
         _share([m.a for m in matches], records[0]),
         _share([m.b for m in matches], records[1]),
     )
-    verdict, reason = _judge(matches, min(coverage))
+    verdict, reason = _judge(matches, coverage)
     in_a, in_b = {match.a for match in matches}, {match.b for match in matches}
     return Pair(
         a=public_form(a),
@@ -184,22 +185,22 @@ async def _count_shifted(files: Sequence[File], match: _Match, threshold: float)
     return RowCount(role.stack, role.layer, role.projection, rows, shifted, *pooled)
 
 
-def _judge(matches: Sequence[_Match], coverage: float) -> tuple[Verdict, str]:
-    agreeing = sum(match.agrees for match in matches)
+def _judge(matches: Sequence[_Match], coverage: tuple[float, float]) -> tuple[Verdict, str]:
+    agreeing = {match.b.name: match.z for match in matches if match.z > th.MATCH_Z}
     telling = sum(match.is_telling for match in matches)
-    if agreeing >= min(ENOUGH_RECORDS, len(matches) // 2 + 1):
-        equal = "" if any(match.distance for match in matches) else " Every paired row is equal."
-        return "related", (
-            f"{agreeing} of {len(matches)} paired records agree far beyond chance.{equal}"
-        )
-    if telling >= ENOUGH_RECORDS and not agreeing and coverage > 0.5:
-        return "unrelated", (
-            f"None of {len(matches)} paired records agrees beyond chance. "
-            "Base17 does not see through reordered rows or layers."
-        )
-    return "inconclusive", (
+    found = Matches(
+        matrices=(len(matches), len(matches)),
+        unread=(1 - coverage[0], 1 - coverage[1]),
+        is_testable=(telling >= th.SEVERAL, telling >= th.SEVERAL),
+        scores=tuple(agreeing.values()),
+        strong=tuple(agreeing),
+    )
+    equal = (
+        " Every paired row is equal." if agreeing and not any(m.distance for m in matches) else ""
+    )
+    return judge_kinship(found).outcome, (
         f"{len(matches)} records could be paired by name or role and by shape; {telling} of them "
-        f"hold enough to tell by, and {agreeing} agree beyond chance."
+        f"hold enough to tell by, and {len(agreeing)} agree beyond chance.{equal}"
     )
 
 

@@ -11,14 +11,13 @@ from weightprint.errors import UsageError
 from weightprint.fingerprint.stream.loop import fingerprint_matrices
 from weightprint.fingerprint.stream.sketch import Tap
 from weightprint.formats.checkpoint.reader import read_checkpoint
+from weightprint.formats.containers import container_named
 from weightprint.formats.model import Checkpoint, Matrix
 from weightprint.output import whole_file
 from weightprint.sources.resolve import open_source
 from weightprint.sources.spec import local_path, public_form
 
 log = logging.getLogger(__name__)
-
-CHECKPOINT_ENDINGS = (".safetensors", ".gguf")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +40,7 @@ def shard_outputs(folder: str, checkpoint: Checkpoint) -> dict[str, ShardOutput]
     root, shapes = path.absolute(), stored_shapes(checkpoint)
     outputs = {}
     for shard in checkpoint.shards:
-        stem = (
-            shard.file.rpartition(".")[0] if shard.file.endswith(CHECKPOINT_ENDINGS) else shard.file
-        )
+        stem = shard.file.rpartition(".")[0] if container_named(shard.file) else shard.file
         own = {
             matrix.name: shapes[matrix.name] for matrix in shard.matrices if matrix.name in shapes
         }
@@ -59,7 +56,7 @@ async def write_bgz7(
     progress: Callable[[str, int], Callable[[int], object]] | None = None,
 ) -> list[Record]:
     """One file for the whole source. Tensors that get no record are not projected."""
-    if path.suffix in CHECKPOINT_ENDINGS:
+    if container_named(path.name):
         raise UsageError(f"{path} is named like a checkpoint. Give an output that ends in .bgz7")
     async with open_source(spec) as source:
         checkpoint = await read_checkpoint(source)
@@ -71,11 +68,8 @@ async def write_bgz7(
             writer = Writer(file, checkpoint.matrices, stored_shapes(checkpoint), stride)
             total = sum(matrix.stored_bytes for matrix in writer.matrices)
             on_bytes = progress(source.default_name, total) if progress else None
+            # Only the tap matters here, so the fingerprint's parts are dropped.
             await fingerprint_matrices(
-                source, writer.matrices, _discard, on_bytes=on_bytes, tap=writer.tap
+                source, writer.matrices, lambda *_: None, on_bytes=on_bytes, tap=writer.tap
             )
     return writer.records
-
-
-def _discard(name: str, part: object) -> None:
-    """The stream's own fingerprint is of no use here."""

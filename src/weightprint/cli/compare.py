@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+import weightprint
 from weightprint.cli.output import MODEL_HELP, JsonFlag, emit, progress_bars
 from weightprint.reports.terminal import views
 
@@ -23,10 +24,8 @@ def compare(
     as_json: JsonFlag = False,
 ) -> None:
     """Tell how two models are related, and what changed."""
-    from weightprint import api
-
     with progress_bars() as progress:
-        pair = api.compare(a, b, shift_threshold=shift_threshold, progress=progress)
+        pair = weightprint.compare(a, b, shift_threshold=shift_threshold, progress=progress)
     emit(pair, lambda: views.pair_view(pair), as_json)
 
 
@@ -35,10 +34,8 @@ def lineage(
     as_json: JsonFlag = False,
 ) -> None:
     """Show the catalogue's family trees, or that of one model."""
-    from weightprint import api
-
     with progress_bars() as progress:
-        found = api.get_lineage(model, progress=progress)
+        found = weightprint.get_lineage(model, progress=progress)
     emit(found, lambda: views.lineage_view(found), as_json)
 
 
@@ -48,10 +45,8 @@ def decompose(
     as_json: JsonFlag = False,
 ) -> None:
     """Find each parent's weight in a merged model."""
-    from weightprint import api
-
     with progress_bars() as progress:
-        merge = api.decompose(model, *parents, progress=progress)
+        merge = weightprint.decompose(model, *parents, progress=progress)
     emit(merge, lambda: views.merge_view(merge), as_json)
 
 
@@ -64,13 +59,11 @@ def diff(
     as_json: JsonFlag = False,
 ) -> None:
     """Show which projections shifted, revised over one or more pairs."""
-    from weightprint import api
-
     # Typer has no repeated option of two values, so it passes `--pair` through as a word.
     flags, before, after = words[0::3], words[1::3], words[2::3]
     if set(flags) != {"--pair"} or len(words) != 3 * words.count("--pair"):
         raise typer.BadParameter("Write each pair of models as --pair A B.")
     pairs = zip(before, after, strict=True)
     with progress_bars() as progress:
-        found = api.diff(*pairs, shift_threshold=shift_threshold, progress=progress)
+        found = weightprint.diff(*pairs, shift_threshold=shift_threshold, progress=progress)
     emit(found, lambda: views.diff_view(found), as_json)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+import weightprint
 from weightprint.cli.output import BAD_INPUT, SOURCE_HELP, JsonFlag, emit, progress_bars, tell
 from weightprint.cli.serve import turn_telemetry_off
 from weightprint.reports.terminal import views
@@ -92,7 +93,5 @@ def identify(
     as_json: JsonFlag = False,
 ) -> None:
     """Name a checkpoint's nearest relatives from a small sample. Stores nothing."""
-    from weightprint import api
-
-    found = api.identify(source)
+    found = weightprint.identify(source)
     emit(found, lambda: views.identification_view(found), as_json)

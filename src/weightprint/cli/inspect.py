@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+import weightprint
 from weightprint.cli.index import Exclude, Include, MaxTensorBytes, Require
 from weightprint.cli.output import SOURCE_HELP, JsonFlag, emit, tell
 
@@ -20,10 +21,9 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """List a checkpoint's tensors and what reading them would cost. Reads headers only."""
-    from weightprint import api
     from weightprint.reports.terminal.inspection import inspection_view
 
-    found = api.inspect(
+    found = weightprint.inspect(
         source,
         include=include or (),
         exclude=exclude or (),

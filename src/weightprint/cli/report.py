@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+import weightprint
 from weightprint.cli.output import MODEL_HELP, progress_bars, tell
 from weightprint.errors import UsageError
 from weightprint.output import whole_file
@@ -23,17 +24,16 @@ def report(
     ] = None,
 ) -> None:
     """Write one offline HTML page: of a pair, of one model's family, or of the catalogue."""
-    from weightprint import api
     from weightprint.reports.html.pages import catalogue_page
 
     with progress_bars() as progress:
         match models or []:
             case [a, b]:
-                page = _pair_page(api.compare(a, b, progress=progress))
+                page = _pair_page(weightprint.compare(a, b, progress=progress))
             case [_, _, *_]:
                 raise UsageError("Give two models, one for its family, or none for the catalogue.")
             case model:
-                page = catalogue_page(api.get_lineage(*model, progress=progress))
+                page = catalogue_page(weightprint.get_lineage(*model, progress=progress))
     _write(output, page)
 
 

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+import weightprint
 from weightprint.cli.output import MISMATCH, MODEL_HELP, JsonFlag, emit, progress_bars
 from weightprint.reports.wording import printable
 from weightprint.results import Kind, Verification
@@ -24,10 +25,8 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Hold a model against its claimed parent. Exits 1 on a mismatch."""
-    from weightprint import api
-
     with progress_bars() as progress:
-        result = api.verify(model, base=base, expect=expect, exact=exact, progress=progress)
+        result = weightprint.verify(model, base=base, expect=expect, exact=exact, progress=progress)
     emit(result, lambda: _view(result), as_json)
     if not result.ok:
         raise typer.Exit(MISMATCH)

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from weightprint.errors import FormatError
+from weightprint.formats.encodings import DECODERS
+from weightprint.formats.encodings.base import Decoder
 from weightprint.formats.model import Hints, Skipped
 
 
@@ -48,9 +51,16 @@ class TensorSummary:
     noise: float
     """The norm that storage rounding is expected to have added to the whole tensor."""
     simhash: str
-    """256 bits in hex: the signs of the unit row sketches, folded. Empty for a vector."""
+    """A SimHash of 256 bits, in hex: the signs of the folded unit rows. Empty for a vector."""
     nonfinite: int = 0
     """NaN and Inf values, which the sketches take as 0."""
+
+    @property
+    def decoder(self) -> Decoder:
+        """Describes the storage type. Raises `FormatError` if none is registered for it."""
+        if self.storage not in DECODERS:
+            raise FormatError(f"{self.name} is stored as {self.storage}, which is not known here.")
+        return DECODERS[self.storage]
 
     @property
     def is_vector(self) -> bool:
@@ -65,6 +75,8 @@ class Fingerprint(ABC):
     """One version of one model."""
 
     id: str
+    projection: int
+    """The version that made its sketches. Those of two versions cannot be compared."""
     tensors: Mapping[str, TensorSummary]
     """By name, in name order."""
     skipped: Sequence[Skipped]

@@ -14,6 +14,8 @@ SWEEP_ROWS = 4
 TILE_ROWS = BINS * SWEEP_ROWS
 PEAK_CODE = 32767
 """A line's sketch is stored as int16, scaled so that its largest sum is this."""
+LARGEST = float(np.finfo(np.float32).max)
+"""A norm beyond float32 is stored as this."""
 HASH_DIGITS = 32
 """Tensor hashes and ids are the first 128 bits of a SHA-256, in hex."""
 
@@ -54,7 +56,7 @@ def words(values: NDArray[np.floating]) -> NDArray[np.uint32]:
     is_nan = np.isnan(narrow)
     narrow[is_nan] = np.nan
     bits = narrow.view(np.uint32)
-    # A product keeps little of a word's top bits, so they are repeated in its lower half.
+    # Multiplying modulo 2³² barely mixes a word's top bits, so they are XORed into its low half.
     mixed: NDArray[np.uint32] = bits ^ (bits >> np.uint32(16))
     if values.dtype == np.float64:
         finer = (narrow != values) & ~is_nan

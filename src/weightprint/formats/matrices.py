@@ -6,11 +6,11 @@ Shapes decide wherever they can, so that renaming a model does not change what i
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator
-from functools import lru_cache
+from dataclasses import replace
+from functools import cache, lru_cache
 
 from weightprint.formats import limits
-from weightprint.formats.encodings.floats import FLOATS
-from weightprint.formats.encodings.ggml import BLOCK_TYPES
+from weightprint.formats.encodings import DECODERS
 from weightprint.formats.limits import check_limit, quoted
 from weightprint.formats.model import Encoding, Matrix, Skipped, Span, StoredTensor
 
@@ -21,7 +21,7 @@ SMALLEST_MASK_SIDE = 16  # wider than any kernel of a convolution with one chann
 LONGEST_INTEGER_BUFFER = 1 << 16  # a longer run of bytes is a flattened, packed matrix
 PACKED_VALUES_PER_BYTE = 2  # a guess at an unknown packing: nearly all are 4-bit
 
-_ENCODINGS = {dtype: Encoding(dtype) for dtype in (*FLOATS, *BLOCK_TYPES)}
+_plain_encoding = cache(Encoding)  # One object for all the tensors of a type.
 _COUNTER_DTYPES = frozenset({"BOOL", "I64", "U64"})
 _PACKING_DTYPES = frozenset({"I8", "U8", "I16", "U16", "I32", "U32"})
 _MASKS = frozenset({"mask", "masked_bias", "causal_mask", "attn_mask", "attention_mask"})
@@ -44,8 +44,13 @@ def plain_matrices(
     for tensor in tensors:
         if reason := _why_not_a_weight(tensor):
             skipped.append(Skipped(tensor.name, reason))
-        elif tensor.dtype not in _ENCODINGS:
+        elif tensor.dtype not in DECODERS or not DECODERS[tensor.dtype].is_dtype:
             skipped.append(_undecodable(tensor))
+        elif len(tensor.shape) == 2 and tensor.strides == (1, tensor.shape[0]):  # Column-major.
+            stored = _whole(replace(tensor, shape=tensor.shape[::-1]))
+            matrices.append(replace(stored, shape=stored.shape[::-1], transposed=stored.rows > 1))
+        elif tensor.strides:
+            skipped.append(Skipped(tensor.name, "its strides cannot be followed", tensor.size))
         else:
             shape = _logical_shape(tensor.shape)
             count = shape[0] if _is_stack(tensor.name, shape) else 0
@@ -115,14 +120,14 @@ def _logical_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 def _whole(tensor: StoredTensor) -> Matrix:
     shape = _logical_shape(tensor.shape)
     rows = shape[0] if len(shape) > 1 else 1
-    encoding = _ENCODINGS[tensor.dtype]
+    encoding = _plain_encoding(tensor.dtype)
     return Matrix(tensor.name, shape, rows, tensor.size // rows, encoding, (tensor.span,))
 
 
 def _experts(tensor: StoredTensor, shape: tuple[int, ...], transposed: bool) -> Iterator[Matrix]:
     count, rows, columns = shape
     logical = (columns, rows) if transposed else (rows, columns)
-    encoding, length = _ENCODINGS[tensor.dtype], tensor.span.length // count
+    encoding, length = _plain_encoding(tensor.dtype), tensor.span.length // count
     for index in range(count):
         spans = (Span(tensor.span.file, tensor.span.offset + index * length, length),)
         yield Matrix(f"{tensor.name}[{index}]", logical, rows, columns, encoding, spans, transposed)

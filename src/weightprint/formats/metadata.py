@@ -54,27 +54,26 @@ def with_adapter(hints: Hints, adapter: Adapter) -> Hints:
     return replace(hints, claimed_parents=parents, claimed_relation="adapter")
 
 
-def tied_head(
-    names: Iterable[str], config: Mapping[str, Any], is_gguf: bool
-) -> tuple[tuple[tuple[str, str], ...], list[str]]:
-    """The alias of an absent head that is tied to the embedding, and any warning."""
+def headless_embedding(names: Iterable[str]) -> str | None:
+    """The token table of a model that stores no output head."""
     roles = {name: role_of(name) for name in names if not _NUMBERED.search(name)}
-    embeddings = [name for name, role in roles.items() if role.projection == "embedding"]
-    if not embeddings or any(r.part == "output" and not r.is_bias for r in roles.values()):
-        return (), []
-    embedding = min(embeddings, key=lambda name: (roles[name].stack not in ("", "decoder"), name))
-    if is_gguf:
-        return (("output.weight", embedding),), []
-    classes = config.get("architectures")
-    has_head = not classes or bool(_PREDICTS_TOKENS.search(str(classes)))
-    if not has_head:
-        return (), []
+    if any(role.part == "output" and not role.is_bias for role in roles.values()):
+        return None
+    embeddings = sorted(name for name, role in roles.items() if role.projection == "embedding")
+    return min(embeddings, key=lambda name: roles[name].stack not in ("", "decoder"), default=None)
+
+
+def tied_head(names: Iterable[str], config: Mapping[str, Any]) -> tuple[dict[str, str], list[str]]:
+    """The head that `transformers` would tie to the embedding, and any warning."""
+    embedding, classes = headless_embedding(names), config.get("architectures")
+    if not embedding or (classes and not _PREDICTS_TOKENS.search(str(classes))):
+        return {}, []
     if _text_config(config).get("tie_word_embeddings") is False:
-        return (), [
+        return {}, [
             "config.json says that the head is not tied to the embedding, but there is no "
             "lm_head.weight: the checkpoint may be incomplete."
         ]
-    return (("lm_head.weight", embedding),), []
+    return {"lm_head.weight": embedding}, []
 
 
 def parse_adapter(location: str, config: Mapping[str, Any]) -> Adapter:

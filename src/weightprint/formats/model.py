@@ -21,6 +21,8 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
     span: Span
+    strides: tuple[int, ...] = ()
+    """For each axis, how many values lie between neighbours on it. Empty for row-major order."""
 
     @property
     def size(self) -> int:
@@ -32,7 +34,6 @@ class Header:
     """What one file says it holds. Shapes are in NumPy's order."""
 
     tensors: tuple[StoredTensor, ...]
-    is_gguf: bool = False
     metadata: dict[str, object] = field(default_factory=dict)
     """GGUF's keys. A long array is left in the file, and stands here as its `Span`."""
 

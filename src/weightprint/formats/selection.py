@@ -10,6 +10,13 @@ from functools import cached_property
 from weightprint.errors import FormatError, UsageError, first_few
 from weightprint.formats.model import Checkpoint, Shard, Skipped
 from weightprint.formats.roles import Role, gguf_name, llama_name, roles_of, split_stack_index
+from weightprint.grouping import grouped
+
+Globs = str | Iterable[str]
+
+
+def as_globs(globs: Globs) -> tuple[str, ...]:
+    return (globs,) if isinstance(globs, str) else tuple(globs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,8 +33,7 @@ class Selection:
 
     def __post_init__(self) -> None:
         for option in ("include", "exclude", "require"):
-            globs = getattr(self, option) or ()
-            object.__setattr__(self, option, (globs,) if isinstance(globs, str) else tuple(globs))
+            object.__setattr__(self, option, as_globs(getattr(self, option) or ()))
         if self.max_tensor_bytes is not None and self.max_tensor_bytes < 1:
             raise UsageError(f"The size guard must be 1 byte or more, not {self.max_tensor_bytes}.")
 
@@ -83,9 +89,8 @@ def select(location: str, checkpoint: Checkpoint, selection: Selection) -> Check
             + "".join(f"{warning} " for warning in warnings)
             + f"It holds {first_few(m.name for m in matrices)}; `weightprint inspect` lists them."
         )
-    unchosen = defaultdict(list)
-    for span in (span for m in matrices if m.name in reasons for span in m.spans):
-        unchosen[span.file].append(span)
+    spans = (span for m in matrices if m.name in reasons for span in m.spans)
+    unchosen = defaultdict(list, grouped(spans, lambda span: span.file))
     shards = []
     for shard in checkpoint.shards:
         chosen = tuple(m for m in shard.matrices if m.name not in reasons)

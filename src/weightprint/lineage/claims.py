@@ -12,7 +12,7 @@ def judge(model: str, parent: str, pair: Pair | None, relation: str | None = Non
     if pair is None:
         return claim("unchecked", "The claimed parent is not in the catalogue.")
     if pair.verdict == "inconclusive":
-        return claim("unchecked", pair.evidence[0])
+        return claim("unchecked", " ".join(pair.evidence))
     if pair.verdict == "unrelated":
         return claim("contradicted", "No weights are shared with the claimed parent.")
     if pair.upstream == "b":

@@ -8,22 +8,10 @@ from numpy.typing import NDArray
 
 from weightprint.fingerprint.model import Fingerprint, Lines, TensorSummary
 from weightprint.fingerprint.projection import BINS
+from weightprint.formats.encodings.base import Floats
+from weightprint.lineage import thresholds as th
 
-Floats = NDArray[np.float32]
-Indices = NDArray[np.intp]
-
-MATCH_Z = 7.0
-"""Chance gives this score about once in 10¹² tries."""
-MIN_LINES = 8
-"""A narrower matrix cannot reach `MATCH_Z`."""
-SMOOTH = 0.5
-"""Neighbouring lines correlate near 1 in masks and position tables, near 0 in learned matrices."""
-EMPTY_BIN = 0.05
-"""The median bin of a dense row holds 0.17 of its norm."""
-FLAT_KURTOSIS = 1.7
-"""Sine tables have 1.5 and Hadamard matrices 1; a uniform initialisation already has 1.8."""
-EVEN = 0.97
-"""The rows of such a table have one norm, but for a few: its quartiles are at least this close."""
+Doubles = NDArray[np.float64]
 
 
 class Agreement(NamedTuple):
@@ -39,7 +27,7 @@ class Shaped(Protocol):
 
 
 def is_testable(tensor: Shaped) -> bool:
-    return min(tensor.rows, tensor.columns) >= MIN_LINES
+    return min(tensor.rows, tensor.columns) >= th.MIN_LINES
 
 
 def matrices_of(model: Fingerprint) -> list[TensorSummary]:
@@ -72,10 +60,11 @@ def standardized(lines: Lines) -> Floats:
 
 
 def agreement(a: Lines, b: Lines) -> Agreement:
-    """Correlate two equally long runs of lines, bin against bin.
+    """The mean Pearson correlation r between like bins of two runs of lines, and its z-score.
 
-    Chance is gauged on the correlations between *different* bins. They grow when both sides are
-    dominated by a few directions, and so the score of a low-rank or constant table stays low.
+    z = r·√(bins / v). The variance v under chance is the mean squared correlation between
+    *different* bins, and at least 1/lines. It grows when both sides are dominated by a few
+    directions, and so the score of a low-rank or constant table stays low.
     """
     correlations = standardized(a).T @ standardized(b)
     bins = int(np.count_nonzero(np.diag(correlations)))
@@ -90,23 +79,25 @@ def agreement(a: Lines, b: Lines) -> Agreement:
 def is_learned(model: Fingerprint, tensor: TensorSummary) -> bool:
     """Whether strangers could not both hold this matrix by computing it."""
     rows = model.rows(tensor.name)
-    if agreement(rows, rows).z < MATCH_Z:
+    if agreement(rows, rows).z < th.MATCH_Z:
         return False
     # One spike a row has a kurtosis of the row's length. Outliers can too, but leave no bin empty.
-    spiked = tensor.kurtosis > max(tensor.columns / 4, 10)
-    sparse = spiked and np.median(np.abs(directions(rows[np.flatnonzero(rows.norms)]))) < EMPTY_BIN
+    spiked = tensor.kurtosis > max(th.SPIKE_SHARE * tensor.columns, th.SPIKE_KURTOSIS)
+    sparse = (
+        spiked and np.median(np.abs(directions(rows[np.flatnonzero(rows.norms)]))) < th.EMPTY_BIN
+    )
     low, high = np.quantile(rows.norms, [0.25, 0.75])
-    flat = tensor.kurtosis < FLAT_KURTOSIS and low > EVEN * high
+    flat = tensor.kurtosis < th.FLAT_KURTOSIS and low > th.EVEN * high
     return not (sparse or flat or _is_smooth(rows) or _is_smooth(model.columns(tensor.name)))
 
 
 def _is_smooth(lines: Lines) -> bool:
     cells = standardized(lines)
-    return abs(float(np.vdot(cells[1:], cells[:-1]))) > SMOOTH * float(np.vdot(cells, cells))
+    return abs(float(np.vdot(cells[1:], cells[:-1]))) > th.SMOOTH * float(np.vdot(cells, cells))
 
 
 def gram(sketches: Floats) -> Floats:
-    """How the bins correlate, as a unit vector of 120 values.
+    """The Gram matrix of the 16 normalised bins: its upper triangle, as a unit vector.
 
     It ignores the order and the signs of the lines, and any rotation that mixes them.
     """
@@ -116,10 +107,42 @@ def gram(sketches: Floats) -> Floats:
 
 
 def norm_profile(norms: Floats) -> Floats:
-    """The ups and downs from one norm to the next, as a unit vector.
+    """The first differences of the norms' ranks, as a unit vector.
 
     Ranks keep a few outliers from deciding, and differences drop what a whole head shares.
     """
     ranks = np.searchsorted(np.sort(norms), norms).astype(np.float32)
     profile: Floats = unit((ranks - np.roll(ranks, 1))[None])[0]
     return profile
+
+
+def relative(squared_distance: float, squared_norm: float) -> float | None:
+    """Drift from squared norms. A change to an all-zero tensor has none."""
+    if not squared_norm:
+        return None if squared_distance else 0.0
+    return math.sqrt(squared_distance / squared_norm)
+
+
+def cosine(squared_norm_a: float, squared_norm_b: float, squared_distance: float) -> float:
+    """From squared norms, by the law of cosines."""
+    if not (squared_norm_a and squared_norm_b):
+        return 0.0
+    inner = (squared_norm_a + squared_norm_b - squared_distance) / 2
+    found = inner / math.sqrt(squared_norm_a * squared_norm_b) if squared_distance else 1
+    return float(max(-1, min(found, 1)))
+
+
+def squared(values: Floats) -> Doubles:
+    return np.square(values, dtype=np.float64)
+
+
+def line_distances(a: Lines, b: Lines) -> Doubles:
+    """‖b − a‖² of each line."""
+    difference = b.sketches - a.sketches
+    squared_distances: Doubles = np.einsum("ij,ij->i", difference, difference, dtype=np.float64)
+    return squared_distances
+
+
+def unread_share(model: Fingerprint) -> float:
+    unread = sum(tensor.unread_values for tensor in model.skipped)
+    return unread / max(unread + sum(tensor.size for tensor in model.tensors.values()), 1)

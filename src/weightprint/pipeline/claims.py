@@ -12,18 +12,10 @@ from weightprint.store.store import Store
 
 # The Hub moved its oldest models into these organisations. Cards still name them without.
 LEGACY_OWNERS = (
-    "albert",
-    "almanach",
-    "distilbert",
-    "facebookai",
-    "google-bert",
-    "google-t5",
-    "openai-community",
-    "transfo-xl",
-    "xlnet",
+    "albert|almanach|distilbert|facebookai|google-bert|google-t5|openai-community|transfo-xl|xlnet"
 )
 _DECORATION = re.compile(
-    rf"^(?:hf://|https://(?:huggingface|hf)\.co/)?(?:(?:{'|'.join(LEGACY_OWNERS)})/)?|/+$"
+    rf"^(?:hf://|https://(?:huggingface|hf)\.co/)?(?:(?:{LEGACY_OWNERS})/)?|/+$"
 )
 
 
@@ -86,7 +78,7 @@ def judge_claims(
     def claim(claimed: str, child: Version) -> Claim:
         if parent := resolver.find(claimed, child.model.name):
             return against(parent, child)
-        # A mere namesake may confirm a claim, but it is no ground for calling one false.
+        # A guess from the bare name may confirm a claim, but is too weak to contradict one.
         guessed = resolver.guess(claimed, child.model.name)
         if guessed and (judged := against(guessed, child)).status == "confirmed":
             return judged

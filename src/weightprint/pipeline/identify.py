@@ -15,7 +15,7 @@ from weightprint.formats.model import Matrix
 from weightprint.lineage.match.links import spread
 from weightprint.lineage.search.identify import recognize
 from weightprint.lineage.statistics import is_testable
-from weightprint.pipeline.index.steps import opened
+from weightprint.pipeline.resolve import opened
 from weightprint.results import Identification
 from weightprint.sources.credentials import Credentials
 from weightprint.store.store import Store

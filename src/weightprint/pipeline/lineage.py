@@ -9,13 +9,11 @@ from weightprint.errors import DamagedStoreError, UsageError
 from weightprint.fingerprint.model import Fingerprint
 from weightprint.lineage.pair.compare import compare, flipped
 from weightprint.lineage.search.signature import shortlist, signature
-from weightprint.pipeline.claims import claims_of, judge_claims
+from weightprint.pipeline.claims import judge_claims
 from weightprint.results import Lineage, Pair
 from weightprint.store.records import Version
 from weightprint.store.relatives import Finding
 from weightprint.store.store import Store
-
-__all__ = ["claims_of", "compare_models", "get_lineage", "pairs_of", "record_lineage"]
 
 log = logging.getLogger(__name__)
 

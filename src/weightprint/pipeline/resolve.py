@@ -3,20 +3,28 @@
 import difflib
 import logging
 import os
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 
 from anyio.to_thread import run_sync
 
 from weightprint.errors import SourceNotFoundError, first_few
-from weightprint.pipeline.index.plan import name_request_for
-from weightprint.pipeline.index.steps import IndexRequest, opened
+from weightprint.pipeline.index.types import IndexRequest
 from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
+from weightprint.sources.resolve import open_source
 from weightprint.sources.spec import local_path, scheme_of
 from weightprint.store.naming import standing_entry
 from weightprint.store.store import Store
 
 log = logging.getLogger(__name__)
+
+
+def opened(
+    store: Store, spec: str, credentials: Credentials | None = None
+) -> AbstractAsyncContextManager[Source]:
+    """Open a source within the limits of the store's settings."""
+    return open_source(spec, credentials, settings=store.settings)
 
 
 async def find_model(
@@ -54,7 +62,7 @@ def _remembered_request(store: Store, source: Source, spec: str) -> IndexRequest
     fresh = IndexRequest(spec)
     known = store.catalogue.entries(source.location)
     entry = next((entry for entry in known if entry.name == spec), None)
-    entry = entry or standing_entry(name_request_for(source, fresh), known)
+    entry = entry or standing_entry(fresh.name_request(source), known)
     return replace(IndexRequest.recheck(entry), source=spec) if entry else fresh
 
 

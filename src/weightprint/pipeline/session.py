@@ -9,7 +9,8 @@ from typing import TypeVar
 from anyio.from_thread import start_blocking_portal
 
 from weightprint.errors import WeightprintError
-from weightprint.pipeline.index.steps import IndexRequest, Progress, index_model
+from weightprint.pipeline.index.steps import Progress, index_model
+from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.lineage import pairs_of, record_lineage
 from weightprint.pipeline.resolve import find_model
 from weightprint.results import Indexed, Model
@@ -32,6 +33,8 @@ def spec_of(argument: str | os.PathLike[str]) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Session:
+    """A store, with the credentials and the progress display of one command."""
+
     store: Store
     credentials: Credentials | None = None
     progress: Progress | None = None

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from weightprint.reports.wording import PROJECTIONS, figure, projection_label
-from weightprint.results import Pair, Shift
+from weightprint.reports.wording import figure, projection_label
+from weightprint.results import PROJECTIONS, Pair, Shift
 
 # In real fine-tunes a few cells drift several times as far as the rest, and would wash them out.
 OUTLYING_SHARE = 0.02

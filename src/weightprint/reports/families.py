@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from weightprint.grouping import DisjointSets, grouped
 from weightprint.reports.wording import figure, relation
 from weightprint.results import Claim, Edge, Lineage, Pair
 
@@ -53,25 +54,6 @@ class Family:
         return sorted(orphans, key=lambda member: member not in parents)
 
 
-class _Groups:
-    """Disjoint sets of names."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        self._of = {name: [name] for name in names}
-
-    def join(self, a: str, b: str) -> bool:
-        """Whether the two were apart."""
-        small, large = sorted((self._of[a], self._of[b]), key=len)
-        if small is large:
-            return False
-        large += small
-        self._of |= dict.fromkeys(small, large)
-        return True
-
-    def leader(self, name: str) -> str:
-        return self._of[name][0]
-
-
 def families(lineage: Lineage) -> list[Family]:
     """Every model in exactly one family, the largest family first."""
     related = [pair for pair in lineage.pairs if pair.verdict == "related"]
@@ -82,7 +64,7 @@ def families(lineage: Lineage) -> list[Family]:
         | {name for pair in related for name in (pair.a, pair.b)}
         | {name for edge in lineage.tree for name in (edge.parent, edge.child)}
     )
-    groups = _Groups(names)
+    groups = DisjointSets(names)
     links = _joining((pair for pair in related if pair.kind == "identical"), groups)
     for edge in lineage.tree:
         groups.join(edge.parent, edge.child)
@@ -90,11 +72,9 @@ def families(lineage: Lineage) -> list[Family]:
     by_ends = {frozenset((pair.a, pair.b)): pair for pair in related}
     links += [_directed(e, by_ends.get(frozenset((e.parent, e.child)))) for e in lineage.tree]
 
-    members, lines = defaultdict(list), defaultdict(list)
-    for name in names:
-        members[groups.leader(name)].append(name)
-    for link in sorted(links, key=lambda link: (link.start, link.end)):
-        lines[groups.leader(link.start)].append(link)
+    members = grouped(names, groups.leader)
+    links.sort(key=lambda link: (link.start, link.end))
+    lines = defaultdict(list, grouped(links, lambda link: groups.leader(link.start)))
     found = (Family(tuple(members[leader]), tuple(lines[leader])) for leader in members)
     return sorted(found, key=lambda family: -len(family.members))
 
@@ -117,7 +97,7 @@ def worst_first(claims: Iterable[Claim]) -> list[Claim]:
     return sorted(claims, key=lambda c: (CLAIM_ORDER.index(c.status), c.model, c.parent))
 
 
-def _joining(pairs: Iterable[Pair], groups: _Groups) -> list[FamilyLink]:
+def _joining(pairs: Iterable[Pair], groups: DisjointSets) -> list[FamilyLink]:
     return [FamilyLink(p.a, p.b, "undirected", p) for p in pairs if groups.join(p.a, p.b)]
 
 

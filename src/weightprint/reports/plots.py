@@ -37,12 +37,8 @@ def heat_map(grid: DriftGrid, width: float = WIDTH_INCHES) -> Figure:
     scale = _colour_bar(figure, grid.scale)
     for axes, stack in zip(panels, stacks, strict=True):
         _draw_cells(axes, [stack.row(projection) for projection in stack.projections], scale)
-        _label(
-            axes.xaxis,
-            f"{stack.name} layer",
-            stack.layers,
-            round(MOST_TICKS * width / WIDTH_INCHES),
-        )
+        most = round(MOST_TICKS * width / WIDTH_INCHES)
+        _label(axes.xaxis, f"{stack.name} layer", stack.layers, most)
         _label(axes.yaxis, "", projection_labels(stack.projections), MOST_TICKS)
     return figure
 

@@ -11,43 +11,19 @@ from weightprint.results import Diff, Model, Pair, RowChange, Shift
 UNPRINTABLE = re.compile(
     "[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
-PROJECTIONS = {
-    "q": "Q",
-    "k": "K",
-    "v": "V",
-    "qkv": "QKV",
-    "o": "O",
-    "router": "router",
-    "gate": "gate",
-    "up": "up",
-    "gate_up": "gate+up",
-    "down": "down",
-    "embedding": "embedding",
-    "position": "position",
-    "head": "head",
-    "norm": "norm",
-    "other": "other",
+# By verdict or kind. Where the direction is known, `old` is upstream.
+UNDIRECTED = {
+    "unrelated": "No shared weights were found between {old} and {new}.",
+    "inconclusive": "Too little could be read to tell whether {old} and {new} are related.",
+    "related": "{old} and {new} share weights.",
+    "identical": "{old} and {new} hold exactly the same weights.",
+    "quantized": "{old} and {new} hold the same weights but for storage rounding.",
+    "modified": "{old} and {new} share an origin, but the weights do not say which came first.",
 }
-# By verdict or kind, and by whether the direction is known. `old` is upstream if either is.
-VERDICTS = {
-    ("unrelated", False): "No shared weights were found between {old} and {new}.",
-    (
-        "inconclusive",
-        False,
-    ): "Too little could be read to tell whether {old} and {new} are related.",
-    ("related", False): "{old} and {new} share weights.",
-    ("related", True): "{new} descends from {old}, or from a close relative of it.",
-    ("identical", False): "{old} and {new} hold exactly the same weights.",
-    ("quantized", False): "{old} and {new} hold the same weights but for storage rounding.",
-    ("quantized", True): "{new} is a quantized copy of {old}: the same but for storage rounding.",
-    (
-        "modified",
-        False,
-    ): "{old} and {new} share an origin, but the weights do not say which came first.",
-    (
-        "modified",
-        True,
-    ): "{new} was trained, merged or edited from {old}, or from a close relative of it.",
+DIRECTED = {
+    "related": "{new} descends from {old}, or from a close relative of it.",
+    "quantized": "{new} is a quantized copy of {old}: the same but for storage rounding.",
+    "modified": "{new} was trained, merged or edited from {old}, or from a close relative of it.",
 }
 CHANGES = {
     "renamed": "Tensors go by other names; they were matched by content.",
@@ -117,7 +93,7 @@ def storage(model: Model) -> str:
 
 
 def projection_label(projection: str) -> str:
-    return PROJECTIONS.get(projection, projection)
+    return projection.upper() if projection in ("q", "k", "v", "qkv", "o") else projection
 
 
 def projection_labels(projections: Iterable[str]) -> list[str]:
@@ -134,9 +110,9 @@ def verdict_label(pair: Pair) -> str:
 
 def verdict_sentence(pair: Pair) -> str:
     outcome = pair.kind if pair.kind and pair.verdict == "related" else pair.verdict
-    directed = pair.upstream is not None and (outcome, True) in VERDICTS
+    directed = pair.upstream is not None and outcome in DIRECTED
     old, new = (pair.b, pair.a) if directed and pair.upstream == "b" else (pair.a, pair.b)
-    return VERDICTS[outcome, directed].format(old=old, new=new)
+    return (DIRECTED if directed else UNDIRECTED)[outcome].format(old=old, new=new)
 
 
 def relation(pair: Pair | None) -> str:
@@ -197,13 +173,14 @@ def rows_sentence(changes: Iterable[RowChange]) -> str:
 
 def diff_table(diff: Diff) -> tuple[list[str], list[list[str]]]:
     """The header and the rows of the reasoning diff by projection."""
-    return ["projection", "rows", "shifted", "frequency", "confidence"], [
+    rows = [
         [
-            shift_label(shift),
-            f"{shift.rows:,}",
-            f"{shift.shifted:,}",
-            f"{shift.frequency:.3f}",
-            f"{shift.confidence:.6f}",
+            shift_label(s),
+            f"{s.rows:,}",
+            f"{s.shifted:,}",
+            f"{s.frequency:.3f}",
+            f"{s.confidence:.6f}",
         ]
-        for shift in diff.projections
+        for s in diff.projections
     ]
+    return ["projection", "rows", "shifted", "frequency", "confidence"], rows

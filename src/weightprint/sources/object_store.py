@@ -20,11 +20,10 @@ from weightprint.sources import retries
 from weightprint.sources.base import File, Source
 from weightprint.sources.folders import FolderSource
 from weightprint.sources.retries import RetryableError, RetryPolicy, retry
-from weightprint.sources.spec import first_part, public_form, scheme_of, suggest_name
+from weightprint.sources.spec import EXTRAS, first_part, public_form, scheme_of, suggest_name
 
 T = TypeVar("T")
 
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # Each store's word for a version, those of the content first.
 _MARKS = ("ETag", "md5Hash", "generation", "etag", "CRC", "mtime", "last_modified", "created")
 # By name, so as to import no store's client.
@@ -46,7 +45,7 @@ async def open_objects(spec: str, options: Mapping[str, Any], connections: int) 
 
 def _connect(spec: str, options: Mapping[str, Any], connections: int) -> tuple[Any, str]:
     scheme = scheme_of(spec) or ""
-    if _EXTRAS.get(scheme) == "s3":
+    if EXTRAS.get(scheme) == "s3":
         # botocore's retries, inside s3fs's, inside ours, would take minutes to report a dead host.
         config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": connections}
         given = options.get("config_kwargs") or fsspec.config.conf.get("s3", {}).get(
@@ -56,8 +55,8 @@ def _connect(spec: str, options: Mapping[str, Any], connections: int) -> tuple[A
     try:
         filesystem, path = fsspec.core.url_to_fs(spec, **options)
     except ImportError as error:
-        if scheme in _EXTRAS:
-            raise MissingExtraError.for_extra(f"Reading {scheme}://", _EXTRAS[scheme]) from error
+        if scheme in EXTRAS:
+            raise MissingExtraError.for_extra(f"Reading {scheme}://", EXTRAS[scheme]) from error
         raise MissingExtraError(f"Reading {scheme}:// needs another package: {error}") from error
     except (ValueError, TypeError) as error:
         raise UsageError(f"{public_form(spec)}: {_describe(error)}") from None

@@ -44,7 +44,7 @@ class RetryPolicy:
 
 # An expired link or a wrong answer seldom mends itself, so it gets few tries at any stage.
 _FEW_TRIES: dict[Cause, int] = {"expired": 4, "wrong": 8}
-# Where a fifth of requests fail, ten in a row do once in ten million.
+# Even if a fifth of requests fail, ten failures in a row happen only once in ten million.
 # A host that has never answered is given about ten seconds, a closed port under one.
 # The last timeout outlasts the five seconds that a resolver waits for a dead name server.
 FIRST_CONTACT = RetryPolicy(_FEW_TRIES | {"unreachable": 3, "other": 10}, 1.0, (2, 3, 6))
@@ -54,7 +54,7 @@ READING = RetryPolicy(_FEW_TRIES | {"unreachable": 14, "other": 14}, 4.0, (5, 5,
 
 
 async def retry(location: str, policy: RetryPolicy, attempt: Callable[[float], Awaitable[T]]) -> T:
-    """Call `attempt(timeout)` until it raises no `RetryableError`, or policy runs out."""
+    """Call `attempt(timeout)` until it raises no `RetryableError`, or the policy gives up."""
     limits = {**policy.tries, "silent": len(policy.timeouts)}
     failures: Counter[Cause] = Counter()
     waited = 0.0

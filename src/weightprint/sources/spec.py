@@ -1,6 +1,7 @@
-"""The text that names a source: its safe form, and the name that it suggests for the model."""
+"""The text that names a source: what it points to, its form without secrets, and a default name."""
 
 import os
+import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,11 +12,12 @@ from weightprint.errors import UsageError
 
 _URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.-]+)(::\w+)*://(?P<rest>.*)", re.DOTALL)
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
-_STOCK_FILE = re.compile(
-    r"(model|adapter_model|diffusion_pytorch_model|consolidated|pytorch_model|weights)"
-    r"\.(safetensors|gguf)|.*\.json"
-)
-_FILE_ENDINGS = (".safetensors", ".gguf", ".json", ".bgz7", ".bin", ".pt", ".pth", ".ckpt", ".onnx")
+WEIGHT_SUFFIXES = {".safetensors", ".gguf"}
+"""Of the formats that are read. Registering a container adds its own."""
+_OTHER_SUFFIXES = (".json", ".bgz7", ".bin", ".pt", ".pth", ".ckpt", ".onnx")
+_STOCK_STEM = re.compile(r"(adapter_|(diffusion_)?pytorch_)?model|consolidated|weights")
+EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+"""The optional dependency that reads each scheme."""
 # Query keys that say which file is meant. Any other may be a secret.
 _PUBLIC_KEYS = {"id", "file", "filename", "path", "ref", "revision", "version", "versionid"}
 _HUB_SNAPSHOT = re.compile(r".*(?:^|/)models--([^/]+)/snapshots/[^/]+(/.*)?", re.DOTALL)
@@ -56,12 +58,18 @@ def _public_url(url: str) -> str:
 
 def names_a_file(path: str) -> bool:
     """Whether a remote path is a file by its ending. Folders have dots too: `Qwen2.5-7B`."""
-    return path.lower().endswith(_FILE_ENDINGS)
+    return path.lower().endswith((*WEIGHT_SUFFIXES, *_OTHER_SUFFIXES))
 
 
 def first_part(location: str) -> str:
     """Every part of a split GGUF stands for the same model, so they share one location."""
     return _PART.sub(r"-00001-of-\1", location)
+
+
+def _is_stock(file: str) -> bool:
+    """Whether any model might have a file of this name."""
+    stem, suffix = posixpath.splitext(file)
+    return suffix == ".json" or (suffix in WEIGHT_SUFFIXES and bool(_STOCK_STEM.fullmatch(stem)))
 
 
 def suggest_name(folders: Sequence[str], selected: str | None) -> str:
@@ -70,13 +78,13 @@ def suggest_name(folders: Sequence[str], selected: str | None) -> str:
     if snapshot := _HUB_SNAPSHOT.fullmatch("/".join(folders)):
         return hub_name(snapshot[1].replace("--", "/") + (snapshot[2] or ""), selected)
     folder = next((part for part in reversed(folders) if part.strip("/\\")), "")
-    return (folder if _STOCK_FILE.fullmatch(file) else file) or folder or file or "model"
+    return (folder if _is_stock(file) else file) or folder or file or "model"
 
 
 def hub_name(repository: str, selected: str | None) -> str:
     """The Hub id, then the file if the repository may hold other models beside it."""
     file = _PART.sub("", selected or "")
-    return f"{repository}/{file}" if file and not _STOCK_FILE.fullmatch(file) else repository
+    return f"{repository}/{file}" if file and not _is_stock(file) else repository
 
 
 _REPOSITORY = r"(?P<repository>\w[\w.-]*/\w[\w.-]*)"

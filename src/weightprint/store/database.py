@@ -20,10 +20,7 @@ CONNECT_SECONDS = 15
 NAMES_PER_QUERY = 400
 # Any number will do for PostgreSQL's advisory lock; this one spells "wprint".
 WRITE_LOCK = 0x777072696E74
-BEGIN_READ = {
-    "sqlite": "BEGIN",
-    "postgresql": "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ",
-}
+BEGIN_READ = {"sqlite": "BEGIN", "postgresql": "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"}
 BEGIN_WRITE = {
     "sqlite": "BEGIN IMMEDIATE",
     "postgresql": f"SELECT pg_advisory_xact_lock({WRITE_LOCK})",

@@ -1,7 +1,6 @@
 """The fingerprint files, on a disk or any fsspec store. Their errors stop here, as `StoreError`."""
 
 import hashlib
-import os
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -10,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from weightprint.errors import DamagedStoreError, MissingExtraError, StoreError, UsageError
+from weightprint.output import replacing
 from weightprint.settings import Settings
-from weightprint.sources.spec import public_form, scheme_of
+from weightprint.sources.spec import EXTRAS, public_form, scheme_of
 
-EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # An object appears whole or not at all, and these stores could only rename it by copying.
 OBJECT_STORES = {*EXTRAS, "abfs", "az"}
 
@@ -81,10 +80,6 @@ class Files(ABC):
     def _delete(self, path: str) -> None: ...
 
 
-def _temporary(path: str) -> str:
-    return f"{path}.{secrets.token_hex(8)}.tmp"
-
-
 class DiskFiles(Files):
     is_local = True
 
@@ -98,16 +93,8 @@ class DiskFiles(Files):
             return file.read(-1 if stop is None else stop - start)
 
     def _write(self, path: str, data: bytes) -> None:
-        temporary = self._root / _temporary(path)
-        temporary.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with temporary.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(self._root / path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        with replacing(self._root / path) as file:
+            file.write(data)
 
     def _names(self, folder: str) -> list[str]:
         return [path.name for path in (self._root / folder).iterdir()]
@@ -143,7 +130,7 @@ class FsspecFiles(Files):
         target = f"{self._root}/{path}"
         if self._renames:
             self._system.makedirs(target.rpartition("/")[0], exist_ok=True)
-            self._system.pipe_file(temporary := _temporary(target), data)
+            self._system.pipe_file(temporary := f"{target}.{secrets.token_hex(8)}.tmp", data)
             self._system.mv(temporary, target)
         else:
             self._system.pipe_file(target, data)

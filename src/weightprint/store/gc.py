@@ -1,18 +1,19 @@
 """Which fingerprint files are needed, by a version or by a run, and the sweep of the others.
 
-A run holds its folders before it looks into them, and a sweep deletes under the catalogue's write
-lock. So a sweep never takes a file that a run has seen. It touches only folders that this
-catalogue once held.
+A *hold* is a row that keeps a folder from deletion. A run takes its holds before it reads, and a
+sweep deletes under the catalogue's write lock, so it never deletes a file that a run has seen. It
+touches only folders that this catalogue once held.
 """
 
+import posixpath
 import time
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from sqlalchemy import Connection, select
 
 from weightprint.errors import StoreError, first_few
+from weightprint.grouping import grouped
 from weightprint.store.database import Database
 from weightprint.store.files import Files
 from weightprint.store.tables import holds
@@ -65,7 +66,7 @@ class RunFiles:
     files: Files
 
     def pass_to(self, connection: Connection, version: int) -> None:
-        folders = _by_folder(self.paths)
+        folders = grouped(sorted(set(self.paths)), posixpath.dirname)
         held = set(connection.scalars(select(holds.c.folder).where(holds.c.run == self.run)))
         # An overlapping run of the same work may have ended the hold, and a sweep followed.
         for folder in folders.keys() - held:
@@ -78,13 +79,6 @@ class RunFiles:
             holds.delete().where(holds.c.run == self.run, holds.c.folder.in_(folders))
         )
         _replace(connection, "version", version, folders)
-
-
-def _by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
-    folders = defaultdict(list)
-    for path in sorted(set(paths)):
-        folders[path.rpartition("/")[0]].append(path)
-    return folders
 
 
 def _replace(

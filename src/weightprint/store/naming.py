@@ -17,9 +17,9 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _VERSIONED = re.compile(r"(.+)@([0-9]{1,6})", re.DOTALL)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
 class NameRequest:
-    """A source that needs a name."""
+    """What decides the name under which a source is recorded."""
 
     source: str
     default_name: str

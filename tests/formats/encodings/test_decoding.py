@@ -217,7 +217,7 @@ def test_logical_order_undoes_the_swap(order):
 
 def test_nominal_bits_order_the_types():
     kinds = ["IQ1_S", "Q2_K", "NF4", "Q4_0", "Q6_K", "FP8_E4M3", "BF16", "F32"]
-    assert sorted(set(kinds), key=encodings.nominal_bits) == kinds
+    assert sorted(set(kinds), key=lambda kind: encodings.DECODERS[kind].bits) == kinds
 
 
 @given(st.sampled_from(list(SCHEMES)), st.data())

@@ -10,12 +10,12 @@ from weightprint.errors import SourceChangedError, StoreError, UsageError
 from weightprint.pipeline import lineage
 from weightprint.pipeline.index import plan as planning
 from weightprint.pipeline.index.steps import (
-    IndexRequest,
     fingerprint_shard,
     index_model,
     merge_shards,
     plan_model,
 )
+from weightprint.pipeline.index.types import IndexRequest
 from weightprint.store import catalogue, gc, maintenance, relatives
 from weightprint.store.store import Store
 

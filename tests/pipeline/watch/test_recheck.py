@@ -6,7 +6,8 @@ import pytest
 from tests.support.models import llama, save, tuned
 from tests.support.servers import HubServer, RangeServer
 from weightprint.errors import UsageError
-from weightprint.pipeline.index.steps import IndexRequest, index_model
+from weightprint.pipeline.index.steps import index_model
+from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.watch import recheck as watching
 from weightprint.pipeline.watch.recheck import list_rechecks, recheck
 from weightprint.pipeline.watch.watch_list import read_watch_list

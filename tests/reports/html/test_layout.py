@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.results import crowd, related
 from weightprint.reports.families import families
-from weightprint.reports.html.layout import HEIGHT, MOST_LAYERED_LINKS, draw
+from weightprint.reports.html.layout import HEIGHT, draw
 from weightprint.results import Edge
 
 
@@ -26,7 +26,7 @@ def touches(path, end, box):
     return box.x - 1 <= x <= box.x + box.width + 1 and abs(y - box.y) <= HEIGHT / 2 + 1
 
 
-@pytest.mark.parametrize("size", [12, MOST_LAYERED_LINKS + 10])
+@pytest.mark.parametrize("size", [12, 90])
 @pytest.mark.parametrize("children", [1, 3, 999, None])
 def test_every_line_joins_its_own_boxes_and_no_box_covers_another(size, children):
     lineage = tangled(size, children) if children else replace(crowd(size, size), tree=())

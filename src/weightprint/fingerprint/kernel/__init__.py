@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from weightprint.fingerprint.kernel.schedule import Schedule, column_tables
 from weightprint.fingerprint.projection import BINS
 from weightprint.formats.model import Matrix
+
+from .schedule import Schedule, column_tables
 
 
 class Sums(NamedTuple):
@@ -35,7 +36,7 @@ class Packed(NamedTuple):
 
 def is_fused(matrix: Matrix) -> bool:
     """Whether the kernel reads this matrix's bytes as they are."""
-    from weightprint.fingerprint.kernel.dequantize import BLOCKS, PLAIN
+    from .dequantize import BLOCKS, PLAIN
 
     kind = matrix.encoding.kind
     whole_blocks = kind in BLOCKS and matrix.columns % BLOCKS[kind][0] == 0
@@ -59,7 +60,7 @@ def pack(
     sums: NDArray[np.floating], hashes: NDArray[np.uint32], schedule: Schedule, folded: NDArray[Any]
 ) -> tuple[Packed, float]:
     """Round lines for storage, with their sum of squares. Adds their unit sketches to `folded`."""
-    from weightprint.fingerprint.kernel.jit import packer
+    from .jit import packer
 
     count = len(sums)
     arrays = np.empty((count, BINS), np.int16), np.empty(count, "f4"), np.empty(count, "f4")
@@ -71,8 +72,8 @@ def pack(
 def _project(
     kind: str, data: NDArray[np.uint8], columns: int, schedule: Schedule, precision: str
 ) -> tuple[Sums, bool]:
-    from weightprint.fingerprint.kernel.dequantize import BLOCKS, PLAIN
-    from weightprint.fingerprint.kernel.jit import projector
+    from .dequantize import BLOCKS, PLAIN
+    from .jit import projector
 
     rows, width = len(schedule.logical), columns + -columns % BINS
     values, size = BLOCKS[kind][:2] if kind in BLOCKS else (1, PLAIN[kind][0]().itemsize)

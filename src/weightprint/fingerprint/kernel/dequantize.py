@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from numba.core.registry import cpu_target
 
-from weightprint.fingerprint.kernel.simd import Pointer, Vector
+from .simd import Pointer, Vector
 
 Unpack = Callable[[Pointer], Iterator[Vector]]
 """Given one block's bytes, yields its rounding steps and then its values, sixteen at a time."""

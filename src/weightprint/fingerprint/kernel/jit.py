@@ -10,12 +10,12 @@ import numba
 import numpy as np
 
 from weightprint.fingerprint import projection
-from weightprint.fingerprint.kernel.sweep import sweep
-from weightprint.fingerprint.projection import BINS, PEAK_CODE, SWEEP_ROWS
+from weightprint.fingerprint.projection import BINS, LARGEST, PEAK_CODE, SWEEP_ROWS
+
+from .sweep import sweep
 
 TINY = 1e-30
 """A float32 sum of powers below this may have lost terms to underflow."""
-LARGEST = float(np.finfo(np.float32).max)
 SMALLEST = float(np.finfo(np.float32).smallest_subnormal)
 
 T = TypeVar("T")

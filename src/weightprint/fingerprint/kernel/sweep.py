@@ -12,9 +12,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from weightprint.fingerprint.kernel.dequantize import BLOCKS, PLAIN
-from weightprint.fingerprint.kernel.simd import INT64, Pointer, Variable, Vector
 from weightprint.fingerprint.projection import BINS
+
+from .dequantize import BLOCKS, PLAIN
+from .simd import INT64, Pointer, Variable, Vector
 
 SQUARES, NOISE = BINS, BINS + 1
 """Where a row's sums hold, after its sketch, its sum of squares and its noise variance."""

@@ -5,7 +5,7 @@ import hashlib
 import json
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from operator import attrgetter
@@ -16,10 +16,13 @@ import numpy as np
 from weightprint.errors import DamagedStoreError, StoreError
 from weightprint.fingerprint.model import TensorSummary
 from weightprint.fingerprint.projection import HASH_DIGITS, PROJECTION_VERSION
-from weightprint.fingerprint.storage.parts import FORMAT_VERSION, Extent, Part, PartWriter, Write
 from weightprint.formats.model import Hints, Skipped
 
+from .parts import FORMAT_VERSION, Extent, Part, PartWriter, Write
+
 VERSIONS = {"format": FORMAT_VERSION, "projection": PROJECTION_VERSION}
+UPGRADES: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+"""For each older format version, the step that rewrites its document as the next version's."""
 _summary_fields = attrgetter(*(field.name for field in fields(TensorSummary)))
 
 
@@ -40,6 +43,8 @@ class Manifest:
     parts: tuple[Part, ...]
     skipped: tuple[Skipped, ...] = ()
     hints: Hints = field(default_factory=Hints)
+    projection: int = field(default_factory=lambda: VERSIONS["projection"])
+    """The version that made the sketches. No upgrade changes it: that takes the weights."""
 
     @cached_property
     def id(self) -> str:
@@ -50,7 +55,8 @@ class Manifest:
     def to_bytes(self) -> bytes:
         """JSON in gzip, whose checksum shows up damage at every load."""
         document = {
-            **VERSIONS,
+            "format": VERSIONS["format"],
+            "projection": self.projection,
             "hints": asdict(self.hints),
             "skipped": [asdict(skipped) for skipped in self.skipped],
             "parts": [asdict(part) for part in self.parts],
@@ -60,15 +66,22 @@ class Manifest:
 
     @classmethod
     def from_bytes(cls, content: bytes, location: str) -> "Manifest":
-        """Raises `StoreError`, naming `location`, if the manifest is damaged or too new."""
+        """Read any released format. Only the sections `tensors` and `parts` are required.
+
+        Raises `StoreError`, naming `location`, if the manifest is damaged or too new.
+        """
         try:
             document = json.loads(gzip.decompress(content))
             _refuse_newer(document, location)
+            for version in range(document["format"], VERSIONS["format"]):
+                document = UPGRADES[version](document)
+            hints = document.get("hints", {})
             return cls(
                 entries=tuple(_entry(*row) for row in document["tensors"]),
                 parts=tuple(_part(**part) for part in document["parts"]),
-                skipped=tuple(Skipped(**skipped) for skipped in document["skipped"]),
-                hints=Hints(**{name: _frozen(hint) for name, hint in document["hints"].items()}),
+                skipped=tuple(Skipped(**skipped) for skipped in document.get("skipped", ())),
+                hints=Hints(**{name: _frozen(hint) for name, hint in hints.items()}),
+                projection=document["projection"],
             )
         except (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError) as error:
             raise DamagedStoreError.of(f"The fingerprint file {location}") from error
@@ -106,9 +119,12 @@ def write_tokens(tokens: Sequence[str], write: Write, prefix: str = "") -> Manif
 
 
 def merge(
-    manifests: Iterable[Manifest], *, skipped: Iterable[Skipped] = (), hints: Hints | None = None
+    manifests: Sequence[Manifest], *, skipped: Iterable[Skipped] = (), hints: Hints | None = None
 ) -> Manifest:
     """One manifest over the parts of several. No part is read or rewritten."""
+    projection, *others = {manifest.projection for manifest in manifests}
+    if others:
+        raise StoreError("Sketches of two projections cannot be joined. Index the base again.")
     entries: list[TensorEntry] = []
     parts: list[Part] = []
     before: Counter[str] = Counter()
@@ -121,4 +137,4 @@ def merge(
         for part in manifest.parts:
             before.update({array: extent.items for array, extent in part.extents.items()})
         parts += manifest.parts
-    return Manifest(tuple(entries), tuple(parts), tuple(skipped), hints or Hints())
+    return Manifest(tuple(entries), tuple(parts), tuple(skipped), hints or Hints(), projection)

@@ -9,16 +9,17 @@ from numpy.typing import NDArray
 
 from weightprint.errors import DamagedStoreError
 from weightprint.fingerprint.model import Fingerprint, Lines
-from weightprint.fingerprint.storage.manifest import Manifest, TensorEntry
-from weightprint.fingerprint.storage.parts import ARRAYS, Read, StoredArray
 from weightprint.formats.encodings.floats import FLOATS
+
+from .manifest import Manifest, TensorEntry
+from .parts import ARRAYS, Read, StoredArray
 
 
 class StoredFingerprint(Fingerprint):
     """Holds no open file and no sketch. Give it `parts.paged(read)` for a remote store."""
 
     def __init__(self, manifest: Manifest, read: Read) -> None:
-        self.manifest = manifest
+        self.manifest, self.projection = manifest, manifest.projection
         self.id, self.skipped, self.hints = manifest.id, manifest.skipped, manifest.hints
         self._entries = {entry.summary.name: entry for entry in manifest.entries}
         self.tensors = {name: self._entries[name].summary for name in sorted(self._entries)}

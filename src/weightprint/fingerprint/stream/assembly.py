@@ -12,14 +12,14 @@ from weightprint.errors import FormatError
 from weightprint.fingerprint import kernel
 from weightprint.fingerprint.kernel.schedule import schedule_range
 from weightprint.fingerprint.model import TensorSummary
-from weightprint.fingerprint.projection import BINS, BLOCK_ROWS, HASH_DIGITS, words
+from weightprint.fingerprint.projection import BINS, BLOCK_ROWS, HASH_DIGITS, LARGEST, words
 from weightprint.fingerprint.storage.manifest import Manifest, TensorEntry
 from weightprint.fingerprint.storage.parts import PartWriter, Write
-from weightprint.fingerprint.stream.sketch import Decoded, NonFinite, Projected
 from weightprint.formats.encodings.floats import FLOATS
 from weightprint.formats.model import Matrix
 
-LARGEST = float(np.finfo(np.float32).max)
+from .sketch import Decoded, NonFinite, Projected
+
 VECTOR_RUN = 1 << 16
 """A long vector is summed in runs, to keep the float64 copies small."""
 

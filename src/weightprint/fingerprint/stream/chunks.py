@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weightprint.fingerprint.projection import BINS, BLOCK_ROWS, BLOCK_VALUES
-from weightprint.fingerprint.stream.budget import ALIGNMENT
 from weightprint.formats import encodings
 from weightprint.formats.model import Matrix, Span
+
+from .budget import ALIGNMENT
 
 JOINED_GAP = 1 << 20
 """Bytes that cost less to fetch than another request would."""

@@ -14,20 +14,14 @@ from numpy.typing import NDArray
 from weightprint.errors import first_error
 from weightprint.fingerprint.storage.manifest import Manifest
 from weightprint.fingerprint.storage.parts import PART_BYTES, Write
-from weightprint.fingerprint.stream.assembly import Assembler
-from weightprint.fingerprint.stream.budget import Budget, BufferPool, Lease
-from weightprint.fingerprint.stream.chunks import (
-    LINE_BYTES,
-    Chunk,
-    ChunkPolicy,
-    batch_chunks,
-    is_vector,
-    plan_chunks,
-)
-from weightprint.fingerprint.stream.sketch import Decoded, Projected, Tap, sketch_block
 from weightprint.formats.model import Matrix, Span
 from weightprint.sources.base import File, Source
 from weightprint.sources.local import LocalFile
+
+from .assembly import Assembler
+from .budget import Budget, BufferPool, Lease
+from .chunks import LINE_BYTES, Chunk, ChunkPolicy, batch_chunks, is_vector, plan_chunks
+from .sketch import Decoded, Projected, Tap, sketch_block
 
 MIB = 1 << 20
 LOCAL_CHUNKS = ChunkPolicy(chunk_bytes=2 * MIB, buffer_bytes=8 * MIB, batch=16)
@@ -35,7 +29,7 @@ LOCAL_CHUNKS = ChunkPolicy(chunk_bytes=2 * MIB, buffer_bytes=8 * MIB, batch=16)
 REMOTE_BUFFER_BYTES = (4 * MIB, 16 * MIB)
 """At least a block of BF16; and large enough that its transfer far outlasts the round trip."""
 
-# What the whole process may use. Each is leased before the next, so none waits for another.
+# What the whole process may use. They are always leased in this order, which prevents deadlock.
 _THREADS = min((os.cpu_count() or 1) + 1, 33)
 SHARDS = Budget(16 * MIB)
 """What shards in progress hold: a part file and the column sums of one matrix each."""
@@ -129,7 +123,7 @@ class _Stream:
         try:
             async with anyio.create_task_group() as tasks:
                 for number, batch in enumerate(batches):
-                    # Leased in file order, so the batch that others wait for never waits for them.
+                    # Leased in file order: later batches wait for earlier ones, never the reverse.
                     results = sum(chunk.result_bytes for chunk in batch)
                     self._leases[RESULTS, number] = await RESULTS.lease(results)
                     size = max(chunk.buffer_bytes for chunk in batch)
@@ -141,7 +135,7 @@ class _Stream:
 
     async def _process(self, number: int, batch: list[Chunk], size: int) -> None:
         if self.is_local:
-            # The thread that projects also reads: the bytes stay in its cache, and no hop is paid.
+            # The thread that projects also reads: the bytes stay in its cache, with no handoff.
             with await WORKERS.lease(), BUFFERS.borrow(size) as buffer:
                 await run_sync(self._work, number, batch, buffer)
         else:

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from weightprint.fingerprint import kernel
 from weightprint.fingerprint.kernel.schedule import Schedule, schedule_lines, schedule_range
 from weightprint.fingerprint.projection import BINS, keys, line_hashes, words
-from weightprint.fingerprint.stream.chunks import Block, is_vector
 from weightprint.formats import encodings
 from weightprint.formats.encodings.floats import FLOATS
 from weightprint.formats.model import Matrix
+
+from .chunks import Block, is_vector
 
 HASHED_VALUES = 1 << 16
 """NumPy hashes this many at a time, to keep its copies small."""
@@ -80,11 +81,11 @@ def sketch_block(block: Block, buffers: BlockBytes, tap: Tap | None = None) -> D
             if sums is None:
                 sums = _project_decoded(decoded, schedule)
                 return _finish(block, sums, schedule, decoded.noise, decoded.nonfinite)
-    noise = None if _is_plain(matrix) else np.sqrt(sums.rows[:, BINS + 1], dtype=np.float32)
+    noise = None if _is_plain_float(matrix) else np.sqrt(sums.rows[:, BINS + 1], dtype=np.float32)
     return _finish(block, sums, schedule, noise, None)
 
 
-def _is_plain(matrix: Matrix) -> bool:
+def _is_plain_float(matrix: Matrix) -> bool:
     return matrix.encoding.kind in FLOATS and not matrix.encoding.options
 
 
@@ -99,7 +100,7 @@ def _decode(block: Block, buffers: BlockBytes, schedule: Schedule) -> Decoded:
     exact: NDArray[np.floating]
     exact = values = encodings.decode(matrix, start, stop, buffers)
     noise = None
-    if not _is_plain(matrix):
+    if not _is_plain_float(matrix):
         noise = encodings.rounding_noise(matrix, start, stop, buffers, values)
     elif matrix.encoding.kind == "F64":
         exact = np.frombuffer(buffers[0], "<f8").reshape(values.shape).copy()

@@ -2,31 +2,23 @@
 
 import posixpath
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from weightprint.errors import FormatError, first_few
 from weightprint.formats.checkpoint import weight_sets as sets
-from weightprint.formats.checkpoint.side_files import open_if_present, read_json
-from weightprint.formats.checkpoint.weight_sets import WeightSet
+from weightprint.formats.containers import CONTAINERS
 from weightprint.formats.limits import MAX_FILES, check_limit, quoted
 from weightprint.formats.model import Skipped
+from weightprint.grouping import grouped
 from weightprint.sources.base import Source
+
+from .side_files import open_if_present, read_json
+from .weight_sets import WeightSet
 
 PIPELINE_INDEX = "model_index.json"
 FOLDER_MARKS = (PIPELINE_INDEX, "config.json", "adapter_config.json")
 """Pointing at one of these means its folder."""
-PROBED_NAMES = (
-    *(f"{stem}.safetensors{end}" for stem in sets.STEMS for end in (".index.json", "")),
-    "model.fp16.safetensors",
-    "diffusion_pytorch_model.fp16.safetensors",
-    "model.gguf",
-    "diffusion_pytorch_model.bin",
-    "pytorch_model.bin",
-)
-"""Tried in turn where a folder cannot be listed."""
-
 _WEIGHTLESS = re.compile(r"Scheduler|Tokenizer|Processor|FeatureExtractor|Guidance")
 _SENTENCE_TRANSFORMERS_MODULE = re.compile(r"\d+_\w+")
 
@@ -54,6 +46,17 @@ class Layout:
     warnings: tuple[str, ...] = ()
 
 
+def probed_names() -> Iterator[str]:
+    """The weight files to try in turn where a folder cannot be listed."""
+    for suffix in (
+        suffix for each in CONTAINERS if not each.is_standalone for suffix in each.suffixes
+    ):
+        yield from (f"{stem}{suffix}{end}" for stem in sets.STEMS for end in (".index.json", ""))
+        yield from (f"{stem}.fp16{suffix}" for stem in sets.STEMS[:2])
+    yield from (f"model{each.suffixes[0]}" for each in CONTAINERS if each.is_standalone)
+    yield from ("diffusion_pytorch_model.bin", "pytorch_model.bin")
+
+
 async def find_layout(source: Source) -> Layout:
     """Raises `FormatError` if there is no model here, or more than one."""
     selected = source.selected
@@ -61,8 +64,8 @@ async def find_layout(source: Source) -> Layout:
         return await _folder_layout(source)
     if selected.lower().endswith(".json"):
         return Layout((await _indexed(source, selected),))
-    is_gguf = selected.lower().endswith(".gguf")
-    return Layout((Component(tuple(sets.all_parts(selected) if is_gguf else [selected])),))
+    is_whole = WeightSet((selected,)).is_standalone
+    return Layout((Component(tuple(sets.all_parts(selected) if is_whole else [selected])),))
 
 
 async def _folder_layout(source: Source) -> Layout:
@@ -71,13 +74,11 @@ async def _folder_layout(source: Source) -> Layout:
     declared = await _declared(source) if is_unlisted or PIPELINE_INDEX in names else []
     if is_unlisted:
         names = await _probe(source, declared or [""])
-    folders: dict[str, list[str]] = defaultdict(list)
-    for name in filter(sets.is_weights, names):
-        folders[posixpath.dirname(name)].append(name)
+    folders = grouped(filter(sets.is_weights, names), posixpath.dirname)
     networks = _pipeline_networks(names, declared)
     if prefixes := _children(folder for folder in networks if folder in folders):
         reason = "this component has no safetensors or GGUF weights"
-        # Its size is unknown, but any unread value keeps the rest from passing for the whole.
+        # Its size is unknown. One unread value is enough to keep the pair from being `identical`.
         skipped = [Skipped(folder, reason, 1) for folder in networks if folder not in folders]
     else:
         prefixes, skipped = _one_model(source.location, names, folders), []
@@ -97,21 +98,17 @@ async def _declared(source: Source) -> list[str]:
     """The components that a pipeline's index names and that hold weights."""
     file = await open_if_present(source, PIPELINE_INDEX)
     entries = await read_json(file) if file else {}
-    return [
-        folder
-        for folder, kind in entries.items()
-        if folder.isidentifier()
-        and isinstance(kind, list)
-        and any(kind)
-        and not _WEIGHTLESS.search(str(kind[-1]))
-    ]
+    kinds = {
+        folder: kind for folder, kind in entries.items() if isinstance(kind, list) and any(kind)
+    }
+    return [f for f in kinds if f.isidentifier() and not _WEIGHTLESS.search(str(kinds[f][-1]))]
 
 
 async def _probe(source: Source, folders: Iterable[str]) -> list[str]:
     """The best-known weight file of each folder."""
     found = []
     for folder in folders:
-        for name in (posixpath.join(folder, name) for name in PROBED_NAMES):
+        for name in (posixpath.join(folder, name) for name in probed_names()):
             if await open_if_present(source, name):
                 found.append(name)
                 break

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from weightprint.errors import FormatError, first_few
-from weightprint.formats.checkpoint.side_files import read_json
 from weightprint.formats.encodings.base import Floats
 from weightprint.formats.encodings.rows import read_rows
 from weightprint.formats.model import Adapter, Checkpoint, Matrix
-from weightprint.formats.roles import Role, roles_of
+from weightprint.formats.roles import roles_of
+from weightprint.grouping import grouped
 from weightprint.sources.base import Source
+
+from .side_files import read_json
 
 FACTOR = re.compile(r"(?P<module>.+)\.lora_(embedding_)?(?P<side>[AB])(\.\w+)?(?<!bias)")
 """`peft` leaves the adapter's name out, but some trainers keep it."""
@@ -118,9 +120,7 @@ class Targets:
     def __init__(self, names: Collection[str], wanted: Iterable[str]) -> None:
         self._names = names
         self._roles = roles_of(wanted)
-        self._by_role: dict[Role, list[str]] = defaultdict(list)
-        for name, role in roles_of(names).items():
-            self._by_role[role].append(name)
+        self._by_role = grouped(names, roles_of(names).__getitem__)
 
     def find(self, name: str) -> str | None:
         """A task's class adds a prefix that the base's file may lack, and GGUF renames all."""
@@ -129,5 +129,5 @@ class Targets:
                 return spelling
         prefixed = [other for other in self._names if other.partition(".")[2] == name]
         role = self._roles[name]
-        found = prefixed or (self._by_role[role] if role.projection != "other" else [])
+        found = prefixed or (self._by_role.get(role, []) if role.projection != "other" else [])
         return found[0] if len(found) == 1 else None

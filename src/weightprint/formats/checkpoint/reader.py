@@ -5,19 +5,19 @@ import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import Any
 
 from weightprint.errors import FormatError, first_few
 from weightprint.formats import matrices, metadata
-from weightprint.formats.checkpoint.files import Component, find_layout
-from weightprint.formats.checkpoint.shards import Contents, read_contents
-from weightprint.formats.checkpoint.side_files import open_if_present, read_card, read_json
-from weightprint.formats.containers.llama_cpp import Converter, scaled_apart
-from weightprint.formats.encodings.groups import read_packed
-from weightprint.formats.model import Adapter, Checkpoint, Hints, Matrix, Shard, Skipped, Span
+from weightprint.formats.containers.base import Config, Weights
+from weightprint.formats.model import Adapter, Checkpoint, Hints, Matrix, Shard
 from weightprint.formats.selection import EVERYTHING, Selection, select
+from weightprint.grouping import grouped
 from weightprint.sources.base import File, Source
+
+from .files import Component, find_layout
+from .shards import Contents, read_contents
+from .side_files import open_if_present, read_card, read_json
 
 _LORA_FACTOR = re.compile(r"[._]lora[._](embedding_)?([AaBb]|up|down)\b")
 
@@ -27,9 +27,8 @@ class _Network:
     """One component, read."""
 
     contents: Contents
-    config: dict[str, Any]
-    matrices: list[Matrix]
-    skipped: list[Skipped]
+    config: Config
+    weights: Weights
 
 
 async def read_checkpoint(source: Source, selection: Selection = EVERYTHING) -> Checkpoint:
@@ -45,17 +44,16 @@ async def read_checkpoint(source: Source, selection: Selection = EVERYTHING) -> 
     adapter = await _read_adapter(source, main, network.contents, warnings)
     card_name = "README.md" if main.prefix else main.beside("README.md")
     card = await _read_optional(source, card_name, read_card, warnings)
-    tokens = network.contents.metadata.get("tokenizer.ggml.tokens")
     checkpoint = Checkpoint(
-        shards=_by_file(matrix for each in networks for matrix in each.matrices),
-        skipped=(*layout.skipped, *(entry for each in networks for entry in each.skipped)),
+        shards=_by_file(matrix for each in networks for matrix in each.weights.matrices),
+        skipped=(*layout.skipped, *(entry for each in networks for entry in each.weights.skipped)),
         hints=_hints(main, network, card, adapter, warnings),
         warnings=tuple(warnings),
         adapter=adapter,
         files=tuple(name for component in layout.components for name in component.files),
         ignored_files=layout.ignored,
         stored={name: t for each in networks for name, t in each.contents.tensors.items()},
-        tokens=tokens if isinstance(tokens, Span) else None,
+        tokens=network.weights.tokens,
     )
     _check_names(source.location, checkpoint)
     checkpoint = select(source.location, checkpoint, selection)
@@ -69,27 +67,15 @@ async def _read_network(source: Source, component: Component, warnings: list[str
     warnings += contents.warnings
     if not contents.tensors:
         raise FormatError(f"{source.location}: {component.files[0]} holds no tensors.")
-    config: dict[str, Any] = {}
-    if contents.is_gguf:
-        converter = Converter(contents.metadata)
-        warnings += converter.warnings(contents.tensors)
-        skipped = scaled_apart(contents.tensors)
-        used = {entry.name for entry in skipped}
-        plain, left_out = matrices.plain_matrices(source.location, contents.without(used))
-        found = [converter.undo(matrix) for matrix in plain]
-    else:
+    config: Config = contents.metadata
+    if not contents.container.is_standalone:
         config = await _read_optional(source, component.beside("config.json"), read_json, warnings)
-        found, skipped, used = await read_packed(contents.tensors, config, source)
-        tensors = contents.without(used)
-        input_first = matrices.input_first_shapes(
-            tensors, metadata.from_config(config).architecture
-        )
-        plain, left_out = matrices.plain_matrices(source.location, tensors, input_first)
-        found += plain
-    skipped += left_out
-    if lost := [entry.name for entry in skipped if entry.unread_values]:
+    weights = await contents.container.read_weights(source, contents.tensors, config)
+    warnings += weights.warnings
+    if lost := [entry.name for entry in weights.skipped if entry.unread_values]:
         warnings.append(f"Skipped weights that cannot be decoded: {first_few(lost)}.")
-    return _Network(contents, config, found, [*contents.skipped, *skipped])
+    weights = replace(weights, skipped=[*contents.skipped, *weights.skipped])
+    return _Network(contents, config, weights)
 
 
 async def _read_optional(
@@ -110,12 +96,6 @@ async def _read_optional(
 async def _read_adapter(
     source: Source, component: Component, contents: Contents, warnings: list[str]
 ) -> Adapter | None:
-    if contents.metadata.get("general.type") == "adapter":
-        bases = first_few(metadata.from_gguf(contents.metadata).claimed_parents) or "another model"
-        raise FormatError(
-            f"{source.location}: this is a GGUF LoRA adapter for {bases}, not a model. Give the "
-            "PEFT folder that it was made from, or merge it with llama-export-lora."
-        )
     is_named_so = posixpath.basename(component.files[0]).startswith("adapter_model")
     if not is_named_so and not any(
         "lora" in n and _LORA_FACTOR.search(n) for n in contents.tensors
@@ -142,24 +122,19 @@ def _hints(
     contents = network.contents
     if component.prefix:  # a pipeline's components have no head count in common
         return metadata.with_card(Hints(), card)
-    own = (
-        metadata.from_gguf(contents.metadata)
-        if contents.is_gguf
-        else metadata.from_config(network.config)
-    )
-    own = metadata.with_card(own, card)
+    own = metadata.with_card(network.weights.hints, card)
     if adapter:
         return metadata.with_adapter(own, adapter)
     if any(entry.unread_values for entry in contents.skipped):  # the head may be in another shard
         return own
-    aliases, doubts = metadata.tied_head(contents.tensors, network.config, contents.is_gguf)
+    aliases, doubts = contents.container.tied_head(contents.tensors, network.config)
     warnings += doubts
-    return replace(own, aliases=aliases)
+    return replace(own, aliases=tuple(aliases.items()))
 
 
 def _by_file(found: Iterable[Matrix]) -> tuple[Shard, ...]:
     ordered = sorted(found, key=lambda matrix: (matrix.spans[0].file, matrix.spans[0].offset))
-    groups = groupby(ordered, lambda matrix: matrix.spans[0].file)
+    groups = grouped(ordered, lambda matrix: matrix.spans[0].file).items()
     return tuple(Shard(file, tuple(group)) for file, group in groups)
 
 

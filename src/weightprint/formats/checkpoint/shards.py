@@ -1,16 +1,18 @@
 """Read the headers of one network's files, and check that together they are whole."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from weightprint.concurrency import map_at_once
 from weightprint.errors import FormatError, SourceNotFoundError, first_few
-from weightprint.formats.checkpoint.files import Component
-from weightprint.formats.checkpoint.weight_sets import all_parts
 from weightprint.formats.containers import read_header
+from weightprint.formats.containers.base import Container
 from weightprint.formats.limits import MAX_TENSORS, check_limit, quoted
 from weightprint.formats.model import Header, Skipped, StoredTensor
 from weightprint.sources.base import Source
+
+from .files import Component
+from .weight_sets import all_parts
 
 HEADERS_AT_ONCE = 16  # as many as the connections that a remote source keeps
 
@@ -20,47 +22,42 @@ class Contents:
     """The union of a component's headers."""
 
     tensors: dict[str, StoredTensor]
-    is_gguf: bool
+    container: Container
     metadata: Mapping[str, object]
     skipped: tuple[Skipped, ...]
     warnings: tuple[str, ...]
 
-    def without(self, names: Container[str]) -> list[StoredTensor]:
-        return [tensor for name, tensor in self.tensors.items() if name not in names]
-
 
 async def read_contents(source: Source, component: Component) -> Contents:
     """Raises `FormatError` for a missing or malformed file, before any weight is read."""
-    headers = await _read_headers(source, component)
-    first = headers[0]
-    if any(header.is_gguf != first.is_gguf for header in headers):
-        raise FormatError(f"{source.location}: its shards mix safetensors and GGUF files.")
-    if first.is_gguf:
-        _check_split(source.location, component.files, headers)
+    containers, headers = zip(*await _read_headers(source, component), strict=True)
+    if len(names := dict.fromkeys(container.name for container in containers)) > 1:
+        raise FormatError(f"{source.location}: its shards mix {' and '.join(names)} files.")
+    containers[0].check_shards(source.location, component.files, headers)
     tensors = _union(source.location, component, headers)
-    notes = [*_ghosts(component, tensors), *_other_shards(component, tensors)]
+    notes = [*_absent_tensors(component, tensors), *_other_shards(component, tensors)]
     if component.prefix:
         renamed = (replace(t, name=component.prefix + t.name) for t in tensors.values())
         tensors = {tensor.name: tensor for tensor in renamed}
     skipped = tuple(entry for entries, _ in notes for entry in entries)
     warnings = tuple(warning for _, warning in notes)
-    return Contents(tensors, first.is_gguf, first.metadata, skipped, warnings)
+    return Contents(tensors, containers[0], headers[0].metadata, skipped, warnings)
 
 
-async def _read_headers(source: Source, component: Component) -> list[Header]:
+async def _read_headers(source: Source, component: Component) -> list[tuple[Container, Header]]:
     count = 0
 
-    async def read(name: str) -> Header | None:
+    async def read(name: str) -> tuple[Container, Header] | None:
         nonlocal count
         try:
-            header = await read_header(source, name)
+            container, header = await read_header(source, name)
         except SourceNotFoundError:
             if not component.index and len(component.files) == 1:
                 raise
             return None
         count += len(header.tensors)
         check_limit(source.location, "the number of tensors", count, MAX_TENSORS)
-        return header
+        return container, header
 
     headers = await map_at_once(read, component.files, HEADERS_AT_ONCE)
     if missing := [name for name, found in zip(component.files, headers, strict=True) if not found]:
@@ -70,25 +67,6 @@ async def _read_headers(source: Source, component: Component) -> list[Header]:
             "Finish the download, or wait until the checkpoint is fully written."
         )
     return list(filter(None, headers))
-
-
-def _check_split(location: str, files: Sequence[str], headers: Sequence[Header]) -> None:
-    for number, (name, header) in enumerate(zip(files, headers, strict=True)):
-        count = header.metadata.get("split.count") or 1  # a merged file keeps a count of 0
-        part = header.metadata.get("split.no", 0)
-        if count != len(files) or (count != 1 and part != number):
-            raise FormatError(
-                f"{location}: {name} has split.no {quoted(part)} and split.count {quoted(count)}, "
-                f"but by its name it is part {number + 1} of {len(files)}. Keep all the parts of "
-                "one split GGUF together, with their names (NAME-00001-of-00003.gguf)."
-            )
-    found = sum(len(header.tensors) for header in headers)
-    for header in headers if len(headers) > 1 else ():
-        if (promised := header.metadata.get("split.tensors.count", found)) != found:
-            raise FormatError(
-                f"{location}: split.tensors.count promises {quoted(promised)} tensors, but the "
-                f"parts hold {found}. They may come from different splits: download them again."
-            )
 
 
 def _union(
@@ -113,12 +91,12 @@ def _union(
 _Note = tuple[list[Skipped], str]
 
 
-def _ghosts(component: Component, tensors: Mapping[str, StoredTensor]) -> Iterator[_Note]:
-    if ghosts := [name for name in component.weight_map if name not in tensors]:
+def _absent_tensors(component: Component, tensors: Mapping[str, StoredTensor]) -> Iterator[_Note]:
+    if absent := [name for name in component.weight_map if name not in tensors]:
         reason = "named by the index, but in no shard"
         yield (
-            [Skipped(component.prefix + name, reason) for name in ghosts],
-            f"{component.index} names tensors that no shard holds: {first_few(ghosts)}.",
+            [Skipped(component.prefix + name, reason) for name in absent],
+            f"{component.index} names tensors that no shard holds: {first_few(absent)}.",
         )
 
 

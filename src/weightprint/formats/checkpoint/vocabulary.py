@@ -7,16 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 from weightprint.errors import FormatError
-from weightprint.formats.checkpoint.side_files import (
-    open_if_present,
-    parse_json,
-    read_json,
-    read_whole,
-)
 from weightprint.formats.containers.gguf_header import split_strings
 from weightprint.formats.limits import MAX_TOKENS
 from weightprint.formats.model import Checkpoint
 from weightprint.sources.base import File, Source
+
+from .side_files import open_if_present, parse_json, read_json, read_whole
 
 _MERGES = re.compile(rb'"merges":\s*\[')
 _SURROGATE = re.compile("[\ud800-\udfff]")

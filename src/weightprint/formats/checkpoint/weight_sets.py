@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from weightprint.errors import FormatError, first_few
+from weightprint.formats.containers import CONTAINERS, container_named
+from weightprint.formats.containers.base import Container
 from weightprint.formats.containers.unsupported import FOREIGN_ENDINGS
 from weightprint.formats.limits import MAX_FILES, check_limit
 
@@ -18,9 +20,7 @@ VARIANTS = ("", "fp32", "bf16", "fp16")
 _NUMBERED = re.compile(
     r"(?s)(?P<head>.*[-_.])(?P<part>\d{1,9})-of-(?P<count>\d{1,9})(?P<tail>\..*)"
 )
-_INDEX = re.compile(r"\.safetensors\.index(\.[^./]+)?\.json$")
-# Beside a quantization's label, `imatrix` only says how the weights were rounded.
-_GGUF_SIDECAR = re.compile(r"(?i)(^|[-_.])mmproj|^mtp-|^(?!.*q\d_)(.*[-_.])?imatrix")
+_INDEX = re.compile(r"\.index(\.[^./]+)?\.json$")
 _TRAINING_STATE = re.compile(r"training_args|optimizer|scheduler|rng_state|scaler")
 
 
@@ -47,33 +47,41 @@ class WeightSet:
     @property
     def _words(self) -> list[str]:
         plain = re.sub(r"[-_.]\d+-of-\d+", "", posixpath.basename(self.name))
-        return [w for w in plain.split(".") if w not in ("safetensors", "index", "json")] or [""]
+        skipped = ("index", "json", *(() if self.is_standalone else self._container.suffixes))
+        return [w for w in plain.split(".") if {w, f".{w}"}.isdisjoint(skipped)] or [""]
 
-    def rank(self) -> tuple[bool, int, int, bool, bool]:
+    @property
+    def _container(self) -> Container:
+        return _container_of(self.name) or CONTAINERS[0]
+
+    @property
+    def is_standalone(self) -> bool:
+        return self._container.is_standalone
+
+    def rank(self) -> tuple[int, int, int, bool, bool]:
         """Lower is better."""
-        stem, *variant = self._words
+        (stem, *words), preference = self._words, CONTAINERS.index(self._container)
         if stem not in STEMS:
-            return self.name.lower().endswith(".gguf"), len(STEMS), 0, not self.is_index, False
-        return (
-            self.name.lower().endswith(".gguf"),
-            STEMS.index(stem),
-            (*VARIANTS, ".".join(variant)).index(".".join(variant)),
-            not self.is_index,
-            bool(missing_parts(self.name, self.files)),
-        )
+            return preference, len(STEMS), 0, not self.is_index, False
+        variant = (*VARIANTS, ".".join(words)).index(".".join(words))
+        lacks_parts = not set(all_parts(self.name)) <= set(self.files)
+        return preference, STEMS.index(stem), variant, not self.is_index, lacks_parts
+
+
+def _container_of(name: str) -> Container | None:
+    """The format of a weight file, or of the shards that an index names."""
+    return container_named(_INDEX.sub("", name))
 
 
 def is_weights(name: str) -> bool:
-    file = posixpath.basename(name)
-    if file.lower().endswith(".gguf"):
-        return not _GGUF_SIDECAR.search(file)
-    is_readable = file.lower().endswith(".safetensors") or bool(_INDEX.search(file))
-    return is_readable and not _TRAINING_STATE.match(file)
+    file, container = posixpath.basename(name), _container_of(name)
+    return bool(container and container.holds_weights(file) and not _TRAINING_STATE.match(file))
 
 
 def is_foreign(name: str) -> bool:
     stem, ending = posixpath.splitext(posixpath.basename(name))
-    return ending.lower() in FOREIGN_ENDINGS and not _TRAINING_STATE.match(stem)
+    is_unread = ending.lower() in FOREIGN_ENDINGS and not container_named(name)
+    return is_unread and not _TRAINING_STATE.match(stem)
 
 
 def all_parts(name: str) -> list[str]:
@@ -87,10 +95,6 @@ def all_parts(name: str) -> list[str]:
     width = len(part) if part.startswith("0") or len(part) > len(count.lstrip("0")) else 1
     numbers = range(first, first + int(count))
     return [f"{head}{number:0{width}}-of-{count}{tail}" for number in numbers] or [name]
-
-
-def missing_parts(name: str, present: Iterable[str]) -> list[str]:
-    return sorted(set(all_parts(name)).difference(present))
 
 
 def weight_sets(names: Iterable[str]) -> list[WeightSet]:

@@ -1,29 +1,37 @@
-"""Read a file's header, whichever format its first bytes say it has."""
+"""The file formats that hold tensors. To read another, subclass `Container` and `register` it."""
 
 from weightprint.errors import FormatError
-from weightprint.formats.containers.gguf_header import MAGIC, read_gguf_header
-from weightprint.formats.containers.safetensors import LENGTH_BYTES, read_safetensors_header
-from weightprint.formats.containers.unsupported import SNIFFED_BYTES, refuse_foreign
 from weightprint.formats.limits import truncated
 from weightprint.formats.model import Header
 from weightprint.sources.base import Source
+from weightprint.sources.spec import WEIGHT_SUFFIXES
+
+from .base import Container
+from .gguf import Gguf
+from .safetensors import LENGTH_BYTES, Safetensors
+
+CONTAINERS: list[Container] = [Safetensors(), Gguf()]
+"""Of a folder that holds a model in several formats, the first is read."""
 
 
-async def read_header(source: Source, name: str) -> Header:
-    """Raises `FormatError` unless the file is a whole safetensors or GGUF file."""
+def register(container: Container) -> None:
+    CONTAINERS.append(container)
+    WEIGHT_SUFFIXES.update(container.suffixes)
+
+
+def container_named(file_name: str) -> Container | None:
+    """The format that a file's name suggests. Only its first bytes decide how it is read."""
+    return next((each for each in CONTAINERS if file_name.lower().endswith(each.suffixes)), None)
+
+
+async def read_header(source: Source, name: str) -> tuple[Container, Header]:
+    """Raises `FormatError` unless the file is whole and of a known format."""
     file = await source.open(name)
     if not file.size:
         raise FormatError(f"{file.location}: the file is empty. Download it again.")
     if file.size < LENGTH_BYTES:
         raise truncated(file, "any header needs", LENGTH_BYTES)
     start = bytes(await file.read(0, LENGTH_BYTES))
-    if start.startswith(MAGIC):
-        return await read_gguf_header(file, name)
-    try:
-        return await read_safetensors_header(file, name, start)
-    except FormatError:
-        # Only now: a header's length can look like any signature.
-        start = bytes(await file.read(0, min(file.size, SNIFFED_BYTES)))
-        if not start[LENGTH_BYTES:].startswith(b'{"'):
-            refuse_foreign(file.location, start)
-        raise
+    # Safetensors has no signature, so it is asked last.
+    container = next(each for each in reversed(CONTAINERS) if each.recognizes(start))
+    return container, await container.read_header(file, name, start)

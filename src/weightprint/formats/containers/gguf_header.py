@@ -128,7 +128,7 @@ async def read_gguf_header(file: File, name: str) -> Header:
     table = await _read_table(cursor, tensor_count)
     alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
     assert isinstance(alignment, int)
-    return Header(_place(cursor, table, alignment), is_gguf=True, metadata=metadata)
+    return Header(_place(cursor, table, alignment), metadata)
 
 
 def split_strings(data: bytes | bytearray, limit: int) -> list[str]:

@@ -9,19 +9,15 @@ from dataclasses import dataclass, replace
 
 from weightprint.formats.model import Encoding, Matrix, Skipped, StoredTensor
 from weightprint.formats.roles import Role, role_of
+from weightprint.formats.roles.names import word_set
 
-
-def _each(architectures: str) -> frozenset[str]:
-    return frozenset(architectures.split())
-
-
-ROTARY_PAIRED = _each(
+ROTARY_PAIRED = word_set(
     "arcee arctic baichuan bailingmoe chameleon deci deepseek granite granite_swa "
     "granitehybrid granitemoe graniteswitch internlm2 llada llama llama-embed minicpm mistral3 "
     "muse-glimmer muse-spark nanbeige nemotron_h nemotron_h_moe olmo smollm3 xverse"
 )
 """In each head of Q and K, the two halves were interleaved."""
-TILED_VALUE_HEADS = _each("qwen35 qwen35moe")
+TILED_VALUE_HEADS = word_set("qwen35 qwen35moe")
 """Linear attention's value heads went from grouped by key head to tiled."""
 VALUE_HEAD_PARTS = {
     **dict.fromkeys(("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"), (False, 1)),
@@ -30,29 +26,24 @@ VALUE_HEAD_PARTS = {
     "attn_qkv_gate": (True, 2),
 }
 """Whether Q and K rows come first, and how many runs of value heads were fused."""
-SHIFTED_NORMS = _each(
+SHIFTED_NORMS = word_set(
     "gemma gemma2 gemma3 gemma-embedding minimax-m3 nemotron plamo3 qwen35 qwen35moe qwen3next "
     "step35"
 )
 """1 was added to the gain of every norm but that of linear attention."""
+_PLAMO_SHIFTS = {"post_attention_norm": 1 / 5, "post_ffw_norm": 5**-1.5}
 OTHER_SHIFTS = {
-    "plamo2": {
-        "attn_norm": 1.0,
-        "ffn_norm": 1.0,
-        "output_norm": 1.0,
-        "post_attention_norm": 1 / 5,
-        "post_ffw_norm": 5**-1.5,
-    },
-    "plamo3": {"post_attention_norm": 1 / 5, "post_ffw_norm": 5**-1.5},
+    "plamo2": _PLAMO_SHIFTS | dict.fromkeys(("attn_norm", "ffn_norm", "output_norm"), 1.0),
+    "plamo3": _PLAMO_SHIFTS,
 }
-EXPONENTIATED = _each(
+EXPONENTIATED = word_set(
     "falcon-h1 granitehybrid jamba kimi-linear mamba mamba2 nemotron_h nemotron_h_moe plamo2 "
     "qwen35 qwen35moe qwen3next"
 )
 """`A_log` became -exp(A_log)."""
-TRANSPOSED = _each("gpt2 jais")
+TRANSPOSED = word_set("gpt2 jais")
 """A layer's matrices are [in, out] in the original."""
-QKV_BY_HEAD = _each("bloom gptneox")
+QKV_BY_HEAD = word_set("bloom gptneox")
 """The original has q, k and v together for each head."""
 NOT_UNDONE = {
     "baichuan": "split W_pack",

@@ -13,6 +13,9 @@ from weightprint.formats.limits import check_limit, quoted, trailing, truncated
 from weightprint.formats.model import Header, Span, StoredTensor
 from weightprint.sources.base import File
 
+from .base import Container
+from .unsupported import SNIFFED_BYTES, refuse_foreign
+
 LENGTH_BYTES = 8
 
 DTYPE_BITS = {
@@ -33,7 +36,25 @@ _DEPTH_STEPS = bytes.maketrans(b'[{]}",', b"\x01\x01\xff\xff\x00\x00")
 _SCANNED_AT_ONCE = 1 << 20
 
 
-async def read_safetensors_header(file: File, name: str, start: bytes) -> Header:
+class Safetensors(Container):
+    name = "safetensors"
+    suffixes = (".safetensors",)
+
+    def recognizes(self, start: bytes) -> bool:
+        return True
+
+    async def read_header(self, file: File, name: str, start: bytes) -> Header:
+        try:
+            return await _read_header(file, name, start)
+        except FormatError:
+            # Other formats are ruled out only now: a header's length can look like any signature.
+            start = bytes(await file.read(0, min(file.size, SNIFFED_BYTES)))
+            if not start[LENGTH_BYTES:].startswith(b'{"'):
+                refuse_foreign(file.location, start)
+            raise
+
+
+async def _read_header(file: File, name: str, start: bytes) -> Header:
     """Read the header of the source's file `name`, whose first 8 bytes are `start`."""
     length = int.from_bytes(start, "little")
     if length > limits.MAX_HEADER_BYTES:

@@ -1,4 +1,7 @@
-"""From the stored bytes of any run of rows to float32, by the table of decoders."""
+"""How weights are stored, and the way from any run of stored rows to float32.
+
+To read another encoding, subclass `Decoder` and `register` it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,27 +10,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weightprint.formats.encodings import transforms
-from weightprint.formats.encodings.base import Bounds, Buffer, Decoder, Floats, Window, row_norms
-from weightprint.formats.encodings.bitsandbytes import FOUR_BIT
-from weightprint.formats.encodings.floats import FLOATS
-from weightprint.formats.encodings.ggml import BLOCK_TYPES
-from weightprint.formats.encodings.gptq import GROUPED
-from weightprint.formats.encodings.scaled import SCALED
 from weightprint.formats.model import Matrix, Span
+
+from .base import Bounds, Buffer, Decoder, Floats, Window, row_norms
+from .bitsandbytes import FOUR_BIT, FOUR_BIT_PACKING
+from .floats import FLOATS
+from .ggml import BLOCK_TYPES
+from .gptq import GROUPED, GROUPED_PACKING
+from .packing import Packing
+from .scaled import SCALED, SCALED_PACKINGS
 
 DECODER_VERSION = 1
 """Raised whenever the same bytes would give other values or another noise."""
 
 DECODERS: dict[str, Decoder] = {**FLOATS, **BLOCK_TYPES, **SCALED, **GROUPED, **FOUR_BIT}
 """By `Encoding.kind`."""
+PACKINGS = [FOUR_BIT_PACKING, GROUPED_PACKING, *SCALED_PACKINGS]
+"""The first that recognizes a group of tensors reads it."""
 
 TRANSFORMS = {"add", "transform", "column_tiles"}
 """The options of an encoding that undo what a converter did to the values."""
 
 
-def nominal_bits(kind: str) -> float:
-    """About how many bits a type spends on a value: of two types, the lower is the coarser."""
-    return DECODERS[kind].bits
+def register(kind: str, decoder: Decoder, packing: Packing | None = None) -> None:
+    """Add an encoding. It needs a `packing` if a weight takes more than one tensor."""
+    DECODERS[kind] = decoder
+    if packing:
+        PACKINGS.insert(0, packing)
 
 
 def row_spans(matrix: Matrix, start: int, stop: int) -> tuple[Span, ...]:

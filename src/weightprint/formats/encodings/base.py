@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from weightprint.formats.model import Matrix, Span
 
 Floats = NDArray[np.float32]
+Indices = NDArray[np.intp]
 Buffer = bytes | bytearray | memoryview | NDArray[np.uint8]
 
 _NUMPY_CODES = {
@@ -22,12 +23,8 @@ _NUMPY_CODES = {
     **{f"U{8 * size}": f"<u{size}" for size in (1, 2, 4, 8)},
 }
 _ML_DTYPES_NAMES = {
-    "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
+    **{"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"},
+    **{f"F8_{name}": f"float8_{name.lower()}" for name in ("E5M2", "E4M3FNUZ", "E5M2FNUZ")},
 }
 
 
@@ -98,8 +95,20 @@ class Decoder(ABC):
 
     bits: float
     """About how many bits are spent on a value."""
+    is_dtype = False
+    """Whether a header's dtype of this name is all that it takes: there are no companions."""
+    significand_bits = 0
+    """Of a float that models are trained in, with the hidden bit. 0 for a quantized type."""
+    tolerance = 1.25
+    """How many times `noise` an honest copy's error may be, for a whole tensor."""
+    has_exact_noise = False
+    """Whether quantizers leave so little choice that the median tensor's error equals `noise`."""
     caveat = ""
     """Honest ways of making this type that can move a value out of its bounds."""
+
+    @property
+    def is_float(self) -> bool:
+        return self.significand_bits > 0
 
     @abstractmethod
     def strides(self, matrix: Matrix) -> Sequence[Stride]:

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weightprint.formats.encodings.base import Decoder, Floats, Stride, Window, ceil_div
-from weightprint.formats.encodings.packing import Group, UndecodableError, require_fit
-from weightprint.formats.encodings.rounding import GridDecoder, RoundingGrid
-from weightprint.formats.encodings.scaled import HALF_PRECISION_ERROR
 from weightprint.formats.model import Encoding, Matrix
+
+from .base import Decoder, Floats, Stride, Window, ceil_div
+from .packing import Group, Packing, UndecodableError, require_fit
+from .rounding import GridDecoder, RoundingGrid
+from .scaled import HALF_PRECISION_ERROR
 
 NESTED = ("nested_absmax", "nested_quant_map")
 
@@ -94,3 +95,10 @@ def four_bit_matrices(group: Group) -> list[Matrix]:
     options = {"block": block, "nested_block": nested_block, "nested_offset": offset}
     spans = (group.codes.span, *(group.parts[name].span for name in expected))
     return [Matrix(group.name, shape, rows, size // rows, Encoding(kind, {**options}), spans)]
+
+
+FOUR_BIT_PACKING = Packing(
+    lambda group: "absmax" in group.parts,
+    four_bit_matrices,
+    companions={f"weight.quant_state.bitsandbytes__{kind}": "state" for kind in ("nf4", "fp4")},
+)

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from weightprint.formats.encodings.base import Bounds, Decoder, Floats, Stride, Window, row_norms
 from weightprint.formats.model import Matrix
+
+from .base import Bounds, Decoder, Floats, Stride, Window, row_norms
 
 MEAN_INVERSE_SQUARE = 3 / (8 * math.log(2))
 """The mean of 1/m² over significands m that are spread evenly on a log scale."""
@@ -15,9 +16,13 @@ NEGLIGIBLE = 1 << 13
 
 
 class FloatDecoder(Decoder):
+    is_dtype = True
+
     def __init__(self, dtype: str, bits: int, fraction_bits: int, smallest_power: int) -> None:
         self.dtype = dtype
         self.bits = bits
+        self.significand_bits = {8: 0, 64: 53}.get(bits, fraction_bits + 1)
+        self.has_exact_noise = self.is_float
         self.epsilon = np.float32(2.0**-fraction_bits)
         self.relative_noise = self.epsilon * np.float32(math.sqrt(MEAN_INVERSE_SQUARE / 12))
         self.smallest_step = np.float32(2.0**smallest_power)

@@ -7,10 +7,11 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from weightprint.formats.encodings.base import DTYPES, Decoder, Floats, Stride, Window
-from weightprint.formats.encodings.floats import FLOATS
-from weightprint.formats.encodings.rounding import E2M1, GridDecoder, RoundingGrid, integers, unpack
 from weightprint.formats.model import Matrix
+
+from .base import DTYPES, Decoder, Floats, Stride, Window
+from .floats import FLOATS
+from .rounding import E2M1, GridDecoder, RoundingGrid, integers, unpack
 
 Blocks = NDArray[np.uint8]
 Field = Callable[[Blocks], Floats]
@@ -73,6 +74,7 @@ def small_floats(blocks: Blocks, count: int, dtype: str) -> Floats:
 class BlockDecoder(Decoder):
     kind: str
     block: Stride
+    is_dtype = True
 
     def __post_init__(self) -> None:
         self.bits = 8 * self.block.size / self.block.values
@@ -103,6 +105,7 @@ class PlainBlocks(BlockDecoder, GridDecoder):
     gain: float = 1
     caveat: str = ""
     scale_type: str = "F16"
+    has_exact_noise: bool = False
 
     def steps(self, window: Window) -> Floats:
         scales = self.read(window, self.scale)
@@ -169,7 +172,7 @@ class Codebook(BlockDecoder):
         return None
 
 
-legacy = partial(PlainBlocks, caveat=IMPORTANCE)
+legacy = partial(PlainBlocks, caveat=IMPORTANCE, has_exact_noise=True)
 at_2 = partial(half, at=2)
 
 # Gains and relative errors are measured on real weights: `python -m benchmarks.rounding`.
@@ -180,7 +183,7 @@ BLOCK_TYPES: dict[str, Decoder] = {
         legacy("Q4_1", Stride(32, 20), integers(0, 15), offset=at_2),
         legacy("Q5_0", Stride(32, 22), integers(-16, 15), clipping=0.5),
         legacy("Q5_1", Stride(32, 24), integers(0, 31), offset=at_2),
-        PlainBlocks("Q8_0", Stride(32, 34), integers(-127, 127)),
+        PlainBlocks("Q8_0", Stride(32, 34), integers(-127, 127), has_exact_noise=True),
         PlainBlocks("TQ1_0", Stride(256, 54), integers(-1, 1), partial(half, at=52)),
         PlainBlocks("TQ2_0", Stride(256, 66), integers(-1, 1), partial(half, at=64)),
         PlainBlocks("IQ4_NL", Stride(32, 18), IQ4_LEVELS, clipping=48, gain=14),

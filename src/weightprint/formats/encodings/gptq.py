@@ -9,18 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from weightprint.formats.encodings.base import Decoder, Floats, Stride, Window, ceil_div
-from weightprint.formats.encodings.floats import FLOATS
-from weightprint.formats.encodings.packing import Group, UndecodableError, block_length, require_fit
-from weightprint.formats.encodings.rounding import (
-    GridDecoder,
-    RoundingGrid,
-    integers,
-    unpack,
-    unpack_down,
-)
-from weightprint.formats.encodings.scaled import CALIBRATION, checked_groups, torch_grid
 from weightprint.formats.model import Encoding, Matrix
+
+from .base import Decoder, Floats, Stride, Window, ceil_div
+from .floats import FLOATS
+from .packing import Group, Packing, UndecodableError, block_length, require_fit
+from .rounding import GridDecoder, RoundingGrid, integers, unpack, unpack_down
+from .scaled import CALIBRATED_TOLERANCE, CALIBRATION, checked_groups, torch_grid
 
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 """Which nibble of a word holds each of its eight columns."""
@@ -32,6 +27,7 @@ ZERO_BIAS = {"gptq": 1, "gptq_v2": 0}
 class GptqDecoder(GridDecoder):
     width: int
     caveat = CALIBRATION
+    tolerance = CALIBRATED_TOLERANCE
 
     def __post_init__(self) -> None:
         self.bits = self.width
@@ -85,6 +81,8 @@ class GptqDecoder(GridDecoder):
 
 
 class AwqDecoder(GptqDecoder):
+    tolerance = Decoder.tolerance
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.rows_per_unit = 1
@@ -124,14 +122,10 @@ def grouped_matrices(group: Group) -> list[Matrix]:
     require_fit(codes, inputs * outputs * bits == 8 * codes.span.length)
     if groups:
         require_fit(groups, groups.dtype == "I32" and groups.shape == (inputs,))
+    reordered = int(groups is not None and config.get("desc_act") is not False)
+    bias = 0 if awq else ZERO_BIAS.get(layout or "gptq", 1)
     encoding = Encoding(
-        kind,
-        {
-            "scales": scale.dtype,
-            "group_size": size,
-            "reordered": int(groups is not None and config.get("desc_act") is not False),
-            "zero_bias": 0 if awq else ZERO_BIAS.get(layout or "gptq", 1),
-        },
+        kind, {"scales": scale.dtype, "group_size": size, "reordered": reordered, "zero_bias": bias}
     )
     spans = tuple(tensor.span for tensor in (codes, scale, zeros, groups) if tensor)
     return [Matrix(group.name, (outputs, inputs), inputs, outputs, encoding, spans, True)]
@@ -143,3 +137,11 @@ def stated_layout(group: Group) -> str | None:
     keys = ("version", "format") if method == "awq" else ("checkpoint_format", "format")
     stated = next((config[key] for key in keys if config.get(key)), None)
     return str(stated).lower() if stated else {"gptq": "gptq", "awq": "gemm"}.get(str(method))
+
+
+GROUPED_PACKING = Packing(
+    lambda group: group.codes.name.endswith("qweight"),
+    grouped_matrices,
+    codes=("qweight",),
+    companions={"scales": "scale", "qzeros": "zeros", "g_idx": "groups"},
+)

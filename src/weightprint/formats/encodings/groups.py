@@ -3,39 +3,22 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from weightprint.concurrency import map_at_once
-from weightprint.formats.encodings import open_window
-from weightprint.formats.encodings.base import ceil_div
-from weightprint.formats.encodings.bitsandbytes import four_bit_matrices
-from weightprint.formats.encodings.floats import FLOATS
-from weightprint.formats.encodings.gptq import grouped_matrices, stated_layout
-from weightprint.formats.encodings.packing import Group, UndecodableError
-from weightprint.formats.encodings.rows import read_buffers, read_span
-from weightprint.formats.encodings.scaled import (
-    FLOAT8,
-    byte_matrices,
-    nibble_matrices,
-    word_matrices,
-)
+from weightprint.formats.encodings import PACKINGS, open_window
 from weightprint.formats.model import Encoding, Matrix, Skipped, StoredTensor
 from weightprint.sources.base import Source
 
-JOBS = {
-    **dict.fromkeys(("weight_scale", "weight_scale_inv", "weight_scales", "scales"), "scale"),
-    **dict.fromkeys(("scale", "scale_weight", "qscale_weight", "weight.scales"), "scale"),
-    **dict.fromkeys(("weight_zero_point", "qzeros"), "zeros"),
-    **dict.fromkeys(("weight_g_idx", "g_idx"), "groups"),
-    **{f"weight.quant_state.bitsandbytes__{kind}": "state" for kind in ("nf4", "fp4")},
-    "weight_shape": "shape",
-    "weight_format": "format",
-    "weight_global_scale": "divisor",
-    "weight_scale_2": "multiplier",
-}
-"""The job of a weight's companion, by the end of its name. Others go by that ending itself."""
+from .base import ceil_div
+from .floats import FLOATS
+from .gptq import stated_layout
+from .packing import Group, UndecodableError
+from .rows import read_buffers, read_span
+from .scaled import FLOAT8
+
 DESCRIPTIONS = ("state", "shape", "format")
 """Parts whose bytes must be read to know the layout."""
 MAX_DESCRIPTION_BYTES = 4096
@@ -43,9 +26,8 @@ DESCRIPTION_READERS = 16
 PROBE_VALUES = 1 << 18
 
 LEAF = re.compile(r"(.*?\.)??(weight\.[^.]+(?:\.bitsandbytes__\w+)?|[^.]*)", re.DOTALL)
-HOLDS_CODES = re.compile(
-    r"weight(_packed|_compressed|\._data|\.blocks)?|qweight|q_weight|W_q|codes|trellis|B"
-)
+UNSUPPORTED_CODES = {"weight_compressed", "q_weight", "W_q", "codes", "trellis", "B"}
+"""Of schemes that no packing reads. Their weights are reported as unread."""
 COMPANION = re.compile(
     r"weight[._].*|.*(scale|zero|absmax|quant|g_idx).*|SCB|biases|codebooks|bitmask|s|s[uv]h"
 )
@@ -65,7 +47,7 @@ async def read_packed(
     used = {part.name for group in groups for part in (group.codes, *group.parts.values())}
     for group in groups:
         try:
-            matrices += layout_of(group)(group)
+            matrices += _matrices(group)
         except UndecodableError as error:
             reason = f"packed, and cannot be decoded: {error}"
             skipped.append(Skipped(group.name, reason, unread_values(group.codes)))
@@ -86,15 +68,17 @@ def quantization_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def find_groups(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) -> Iterator[Group]:
+    code_names = UNSUPPORTED_CODES.union(*(packing.codes for packing in PACKINGS))
+    jobs = {name: job for packing in PACKINGS for name, job in packing.companions.items()}
     modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         if match := LEAF.fullmatch(name):
             modules[match[1] or ""][match[2]] = tensor
     for module, members in modules.items():
         for leaf, codes in members.items():
-            if not is_packed(leaf, codes, members):
+            if not is_packed(leaf, codes, members, code_names):
                 continue
-            if HOLDS_CODES.fullmatch(leaf) or leaf == "compressed":
+            if leaf in code_names or leaf == "compressed":
                 stem, others = "weight", members
             else:
                 # A bare parameter, such as a stack of experts, lends its name to its companions.
@@ -105,17 +89,17 @@ def find_groups(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) 
                     if other.startswith((f"{stem}_scale", f"{stem}_zero"))
                 }
             parts = {
-                JOBS.get(other, other.removeprefix("weight.")): tensor
+                jobs.get(other, other.removeprefix("weight.")): tensor
                 for other, tensor in others.items()
                 if tensor is not codes
-                and COMPANION.fullmatch(other)
+                and (other in jobs or COMPANION.fullmatch(other))
                 and not ACTIVATION_SCALE.fullmatch(other)
             }
             if parts or codes.dtype not in FLOAT8 or config:
                 yield Group(module + stem, codes, parts, config)
 
 
-def is_packed(leaf: str, tensor: StoredTensor, members: Mapping[str, StoredTensor]) -> bool:
+def is_packed(leaf: str, tensor: StoredTensor, members: Container[str], codes: set[str]) -> bool:
     if not tensor.span.length:
         return False
     if leaf == "weight" and "weight.absmax" in members:
@@ -124,24 +108,17 @@ def is_packed(leaf: str, tensor: StoredTensor, members: Mapping[str, StoredTenso
         return "bitmask" in members
     if len(tensor.shape) < 2 or tensor.dtype in ("F64", "F32", "F16", "BF16", "BOOL"):
         return False
-    if HOLDS_CODES.fullmatch(leaf):
+    if leaf in codes:
         return True
     holds_values = tensor.dtype in ("I8", *FLOAT8) or leaf.endswith("_blocks")
     return holds_values and not COMPANION.fullmatch(leaf) and "mask" not in leaf
 
 
-def layout_of(group: Group) -> Callable[[Group], list[Matrix]]:
+def _matrices(group: Group) -> list[Matrix]:
+    for packing in PACKINGS:
+        if packing.recognizes(group):
+            return packing.matrices(group)
     codes = group.codes
-    if "absmax" in group.parts:
-        return four_bit_matrices
-    if codes.name.endswith("qweight"):
-        return grouped_matrices
-    if codes.name.endswith("weight_packed") and codes.dtype == "I32":
-        return word_matrices
-    if codes.dtype == "U8" and "scale" in group.parts:
-        return nibble_matrices
-    if codes.dtype in ("I8", *FLOAT8) and not codes.name.endswith(("codes", "_packed")):
-        return byte_matrices
     raise UndecodableError(f"{codes.name} ({codes.dtype}) is in a scheme that is not supported")
 
 

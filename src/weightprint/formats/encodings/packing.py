@@ -1,12 +1,13 @@
-"""The tensors that together hold one packed weight."""
+"""A quantized weight that takes several tensors: its codes, and companions such as scales."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from weightprint.formats.encodings.base import ceil_div
-from weightprint.formats.model import StoredTensor
+from weightprint.formats.model import Matrix, StoredTensor
+
+from .base import ceil_div
 
 
 class UndecodableError(Exception):
@@ -31,6 +32,19 @@ class Group:
             raise UndecodableError(f"its {missing[0]} tensor is missing")
         if unknown := self.parts.keys() - {*required, *optional}:
             raise UndecodableError(f"the meaning of {self.parts[min(unknown)].name} is not known")
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How one quantizer spreads a weight over several tensors."""
+
+    recognizes: Callable[[Group], bool]
+    matrices: Callable[[Group], list[Matrix]]
+    """Raises `UndecodableError` if the tensors do not fit together."""
+    codes: tuple[str, ...] = ()
+    """What it calls the tensor that holds the codes, after the module's name."""
+    companions: Mapping[str, str] = field(default_factory=dict)
+    """What it calls each other tensor, with the key that this gets in `Group.parts`."""
 
 
 def require_fit(tensor: StoredTensor, fits: bool) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from weightprint.formats.encodings.base import Bounds, Decoder, Floats, Window
+from .base import Bounds, Decoder, Floats, Window
 
 ARITHMETIC_ERROR = 4 * np.finfo(np.float32).eps
 """The few float32 roundings of quantizing and decoding a value."""

@@ -6,11 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weightprint.formats import encodings
-from weightprint.formats.encodings.base import DTYPES, Floats, Stride, span_of_rows
 from weightprint.formats.model import Matrix, Span
 from weightprint.sources.base import Source
 
-Indices = NDArray[np.intp]
+from .base import DTYPES, Floats, Indices, Stride, span_of_rows
 
 CHUNK_VALUES = 1 << 21
 """Decoded at once: large beside a round trip, and small beside the memory budget."""

@@ -14,30 +14,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weightprint.errors import FormatError
-from weightprint.formats.encodings.base import (
-    DTYPES,
-    Decoder,
-    Floats,
-    Stride,
-    Window,
-    ceil_div,
-    row_norms,
-)
-from weightprint.formats.encodings.floats import FLOATS
-from weightprint.formats.encodings.packing import Group, UndecodableError, block_length, require_fit
-from weightprint.formats.encodings.rounding import (
-    E2M1,
-    GridDecoder,
-    RoundingGrid,
-    integers,
-    unpack,
-    unpack_down,
-)
 from weightprint.formats.model import Encoding, Matrix, Span, StoredTensor
+
+from .base import DTYPES, Decoder, Floats, Stride, Window, ceil_div, row_norms
+from .floats import FLOATS
+from .packing import Group, Packing, UndecodableError, block_length, require_fit
+from .rounding import E2M1, GridDecoder, RoundingGrid, integers, unpack, unpack_down
 
 HALF_PRECISION_ERROR = 2.0**-8
 """One rounding to BF16. PyTorch's quantizers work in the model's own dtype."""
 CALIBRATION = "GPTQ's error compensation, AWQ's or SmoothQuant's rescaling, or a search for scales"
+CALIBRATED_TOLERANCE = 2.0
+"""GPTQ adds to the weights' error on purpose, to cancel the error in the outputs. It writes
+compressed-tensors' integers too. The factor is an allowance, not a measurement."""
 FLOAT8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
 
 
@@ -76,6 +65,7 @@ class ScaledDecoder(GridDecoder):
     """In units of the scale."""
     gain: float = 1
     caveat: str = CALIBRATION
+    tolerance: float = Decoder.tolerance
 
     def strides(self, matrix: Matrix) -> list[Stride]:
         strides = [Stride(matrix.columns, matrix.spans[0].length // matrix.rows)]
@@ -177,6 +167,7 @@ SCALED: dict[str, Decoder] = {
             integers(-(1 << bits - 1), (1 << bits - 1) - 1),
             partial(packed_integers, bits=bits),
             clipping=0.5,
+            tolerance=CALIBRATED_TOLERANCE,
         )
         for bits in range(2, 9)
     },
@@ -184,6 +175,8 @@ SCALED: dict[str, Decoder] = {
     "NV_FP4": ScaledDecoder(4, E2M1, four_bit_floats, clipping=2),
 }
 
+
+# From a group of tensors to the matrices that the decoders above read.
 
 Options = dict[str, int | float | str]
 EXPONENTS = ("U8", "F8_E8M0")
@@ -304,14 +297,37 @@ def split(
         length = tensor.span.length // shape[0]
         return Span(tensor.span.file, tensor.span.offset + index * length, length)
 
+    shares = (tuple(share(tensor, index) for tensor in tensors) for index in range(shape[0]))
     return [
-        Matrix(
-            f"{group.name}[{index}]",
-            shape[1:],
-            rows,
-            columns,
-            encoding,
-            tuple(share(tensor, index) for tensor in tensors),
-        )
-        for index in range(shape[0])
+        Matrix(f"{group.name}[{index}]", shape[1:], rows, columns, encoding, spans)
+        for index, spans in enumerate(shares)
     ]
+
+
+SCALE_NAMES = "weight_scale weight_scale_inv weight_scales scale scale_weight qscale_weight"
+COMPANIONS = {
+    **dict.fromkeys([*SCALE_NAMES.split(), "scales", "weight.scales"], "scale"),
+    **{"weight_zero_point": "zeros", "weight_g_idx": "groups", "weight_shape": "shape"},
+    **{"weight_format": "format", "weight_global_scale": "divisor", "weight_scale_2": "multiplier"},
+}
+CODES = ("weight", "weight_packed", "weight._data", "weight.blocks")
+
+
+def _holds_words(group: Group) -> bool:
+    return group.codes.name.endswith("weight_packed") and group.codes.dtype == "I32"
+
+
+def _holds_nibbles(group: Group) -> bool:
+    return group.codes.dtype == "U8" and "scale" in group.parts
+
+
+def _holds_bytes(group: Group) -> bool:
+    codes = group.codes
+    return codes.dtype in ("I8", *FLOAT8) and not codes.name.endswith(("codes", "_packed"))
+
+
+SCALED_PACKINGS = [
+    Packing(_holds_words, word_matrices, CODES, COMPANIONS),
+    Packing(_holds_nibbles, nibble_matrices, CODES, COMPANIONS),
+    Packing(_holds_bytes, byte_matrices, CODES, COMPANIONS),
+]

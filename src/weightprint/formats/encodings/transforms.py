@@ -3,9 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from weightprint.formats.encodings.base import DTYPES, Floats
 from weightprint.formats.model import Matrix
 from weightprint.formats.roles import gguf_name, role_of
+
+from .base import DTYPES, Floats
 
 EXP_ERROR = 2.0**-22  # exp in float32 is within 2 units in the last place
 

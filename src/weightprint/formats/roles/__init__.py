@@ -1,7 +1,7 @@
 """What a tensor's name says of its place in a model. Roles label and filter; they never decide."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -79,6 +79,10 @@ def gguf_name(role: Role) -> str:
     return ".".join(filter(None, words))
 
 
+def has_gguf_names(model_names: Container[str]) -> bool:
+    return "token_embd.weight" in model_names
+
+
 def llama_name(role: Role) -> str | None:
     """The name that this role has in a Hugging Face Llama, if it has one."""
     if role.stack or role.is_cross or role.part not in names.LLAMA_NAMES:
@@ -109,7 +113,7 @@ def _look_up(words: Sequence[str], table: Mapping[str, str]) -> tuple[Sequence[s
 
 
 def _projection(part: str) -> str:
-    return names.PROJECTIONS.get(part) or ("norm" if _NORM.search(part) else "other")
+    return names.PROJECTION_OF_PART.get(part) or ("norm" if _NORM.search(part) else "other")
 
 
 def _outside_layers(words: list[str], index: int | None, is_bias: bool) -> Role:

@@ -5,7 +5,7 @@ for a block to `attn` or `ffn`. The longest ending that fits wins.
 """
 
 
-def _words(text: str) -> frozenset[str]:
+def word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
@@ -13,21 +13,21 @@ def _by_ending(parts: dict[str, str]) -> dict[str, str]:
     return {ending: part for part, endings in parts.items() for ending in [part, *endings.split()]}
 
 
-WRAPPERS = _words(
+WRAPPERS = word_set(
     "model base_model transformer backbone language_model gpt_neox bert distilbert roberta "
     "electra deberta mpnet albert vit layers layer h blk block blocks transformer_blocks"
 )
 STACKS = {"enc": "encoder", "dec": "decoder"}
-ATTENTION = _words("attn attn1 attention self self_attn self_attention SelfAttention")
-CROSS_ATTENTION = _words(
+ATTENTION = word_set("attn attn1 attention self self_attn self_attention SelfAttention")
+CROSS_ATTENTION = word_set(
     "attn2 cross_attn cross_attention crossattention encoder_attn EncDecAttention"
 )
-FEED_FORWARD = _words("ffn ff mlp feed_forward DenseReluDense block_sparse_moe moe")
-EXPERTS = _words("experts switch_mlp")
-SHARED_EXPERTS = _words("shared_expert shared_experts shared_mlp")
-WEIGHT_ENDINGS = _words("weight gamma qweight weight_packed")
-BIAS_ENDINGS = _words("bias beta")
-BARE_PARTS = _words("ssm_a ssm_d")
+FEED_FORWARD = word_set("ffn ff mlp feed_forward DenseReluDense block_sparse_moe moe")
+EXPERTS = word_set("experts switch_mlp")
+SHARED_EXPERTS = word_set("shared_expert shared_experts shared_mlp")
+WEIGHT_ENDINGS = word_set("weight gamma qweight weight_packed")
+BIAS_ENDINGS = word_set("bias beta")
+BARE_PARTS = word_set("ssm_a ssm_d")
 """GGUF gives these no ending."""
 
 IN_LAYER = _by_ending(
@@ -105,44 +105,19 @@ OUTSIDE_LAYERS = _by_ending(
     }
 )
 
-PROJECTIONS = {
-    "attn_q": "q",
-    "attn_q_a": "q",
-    "attn_q_b": "q",
-    "attn_k": "k",
-    "attn_k_b": "k",
-    "attn_v": "v",
-    "attn_v_b": "v",
-    "attn_qkv": "qkv",
-    "attn_output": "o",
-    "ffn_gate": "gate",
-    "ffn_up": "up",
-    "ffn_gate_up": "gate_up",
-    "ffn_down": "down",
-    "ffn_gate_inp": "router",
-    "ffn_gate_inp_shexp": "router",
-    "token_embd": "embedding",
-    "position_embd": "position",
-    "output": "head",
-    "cls.output": "head",
+PROJECTION_OF_PART = {
+    **{f"attn_{part}": part[0] for part in ("q", "q_a", "q_b", "k", "k_b", "v", "v_b", "output")},
+    **{f"ffn_{part}": part for part in ("gate", "up", "gate_up", "down")},
+    **{"attn_qkv": "qkv", "ffn_gate_inp": "router", "ffn_gate_inp_shexp": "router"},
+    **{"token_embd": "embedding", "position_embd": "position"},
+    **{"output": "head", "cls.output": "head"},
 }
 
 LLAMA_NAMES = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_qkv": "self_attn.qkv_proj",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate_inp": "mlp.gate",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "ffn_gate_exps": "mlp.experts.gate_proj",
-    "ffn_up_exps": "mlp.experts.up_proj",
-    "ffn_down_exps": "mlp.experts.down_proj",
+    **{"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"},
+    **{"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"},
+    **{"attn_output": "self_attn.o_proj", "ffn_gate_inp": "mlp.gate"},
+    **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
+    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    **{f"ffn_{part}_exps": f"mlp.experts.{part}_proj" for part in ("gate", "up", "down")},
 }

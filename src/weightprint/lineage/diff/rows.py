@@ -8,25 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weightprint.formats.roles import Role, role_of
-from weightprint.lineage.diff.heads import Anatomy, Section
-from weightprint.lineage.diff.shifts import RowCount, tally
+from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.links import Link
 from weightprint.lineage.pair.alignment import Alignment
-from weightprint.lineage.pair.distance import (
-    Doubles,
-    Measure,
-    changed_lines,
-    line_distances,
-    relative,
-    squared,
-)
+from weightprint.lineage.pair.distance import Measure, changed_lines, total_drift
+from weightprint.lineage.statistics import Doubles, line_distances, squared
 from weightprint.results import Pair, RowChange, TensorChange
+
+from .heads import Anatomy, Section
+from .shifts import RowCount, tally
 
 TOP_ROWS = 20
 LISTED_ROWS = 64
-FAINT_ROW = 0.05
-"""A row's drift is taken against at least this share of the typical norm, so that a nearly
-empty row does not outrank every real change."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,19 +32,19 @@ class _Moves:
 
     @property
     def drifts(self) -> Doubles:
-        floor = FAINT_ROW**2 * (self.squared_norms.mean() or self.squared_distances.mean() or 1)
+        floor = th.FAINT_ROW**2 * (self.squared_norms.mean() or self.squared_distances.mean() or 1)
         return np.sqrt(self.squared_distances / np.maximum(self.squared_norms, floor))
 
 
 def with_details(pair: Pair, found: Alignment, shift_threshold: float | None) -> Pair:
-    """Fill in the fields that only `compare` gives. A row shifts when it outruns the matrices."""
+    """Fill in the fields that only `compare` gives.
+
+    By default a row counts as shifted
+    if its drift exceeds that of all the matrices together.
+    """
     matrices = [m for m in found.measures if m.lines > 1 and m.squared_distance is not None]
     if shift_threshold is None:
-        squared_distance, squared_norm = (
-            sum(m.squared_distance or 0 for m in matrices),
-            sum(m.squared_norm_a for m in matrices),
-        )
-        shift_threshold = relative(squared_distance, squared_norm) or 0.0
+        shift_threshold = total_drift(matrices) or 0.0
     survey = _Survey(found, shift_threshold)
     tensors = [survey.describe(measure) for measure in found.measures]
     touched = {m.link.b.name for m in found.measures if m.state == "changed"}
@@ -110,10 +103,8 @@ class _Survey:
 
         own_axis = link.b.axis == self.anatomy.axis(role.projection)
         across = moves if own_axis or not link.is_plain else self._moves(link.across())
-        count, length = (
-            len(across.squared_distances),
-            self.found.b.tensors[link.b.name].size // len(across.squared_distances),
-        )
+        count = len(across.changed)
+        length = self.found.b.tensors[link.b.name].size // count
         sections = self.anatomy.sections(link.b.name, role.projection, count, length)
         if len(sections) > 1:
             self.counts += [self._count(role, section, across) for section in sections]
@@ -121,13 +112,8 @@ class _Survey:
             whole = Section(role.projection, np.arange(len(moves.squared_distances)))
             # The tensor's own estimate, so that a heat map agrees with the table of tensors.
             counted = self._count(role, whole, moves)
-            self.counts.append(
-                replace(
-                    counted,
-                    squared_distance=measure.squared_distance,
-                    squared_norm=measure.squared_norm_a,
-                )
-            )
+            distance, norm = measure.squared_distance, measure.squared_norm_a
+            self.counts.append(replace(counted, squared_distance=distance, squared_norm=norm))
         by_head = link.is_plain or (own_axis and link.b.index is None) or role.projection != "o"
         return replace(change, head_drift=tuple(_head_drift(sections, across)) if by_head else ())
 
@@ -141,13 +127,9 @@ class _Survey:
     def _moves(self, link: Link) -> _Moves:
         a, b = self.found.a, self.found.b
         left, right = link.a.load(a), link.b.load(b)
-        squared_distances = line_distances(left, right)
-        changed = changed_lines(
-            a.tensors[link.a.name], b.tensors[link.b.name], left, right, squared_distances
-        )
-        return _Moves(
-            squared_distances * (left.hashes != right.hashes), squared(left.norms), changed
-        )
+        moved = line_distances(left, right)
+        changed = changed_lines(a.tensors[link.a.name], b.tensors[link.b.name], left, right, moved)
+        return _Moves(moved * (left.hashes != right.hashes), squared(left.norms), changed)
 
     def _note_rows(self, link: Link, role: Role, moves: _Moves) -> tuple[int, ...]:
         rows = link.b.positions(self.found.b)[moves.changed]
@@ -167,22 +149,16 @@ class _Survey:
     def _count(self, role: Role, section: Section, moves: _Moves) -> RowCount:
         lines = section.lines
         shifted = moves.changed[lines] & (moves.drifts[lines] > self.threshold)
-        return RowCount(
-            role.stack,
-            role.layer,
-            section.projection,
-            len(lines),
-            int(np.count_nonzero(shifted)),
-            float(moves.squared_distances[lines].sum()),
-            float(moves.squared_norms[lines].sum()),
-        )
+        sums = float(moves.squared_distances[lines].sum()), float(moves.squared_norms[lines].sum())
+        counts = len(lines), int(np.count_nonzero(shifted))
+        return RowCount(role.stack, role.layer, section.projection, *counts, *sums)
 
 
 def _head_drift(sections: list[Section], moves: _Moves) -> Iterator[float]:
     """In a fused QKV, each query head counts with the key and value head that it reads."""
     heads = sections[0].heads
     if heads and all(section.heads and heads % section.heads == 0 for section in sections):
-        squared_distances, squared_norms = (
+        moved, sizes = (
             sum(
                 np.repeat(values[s.lines].reshape(s.heads, -1).sum(axis=1), heads // s.heads)
                 for s in sections
@@ -190,6 +166,4 @@ def _head_drift(sections: list[Section], moves: _Moves) -> Iterator[float]:
             + np.zeros(heads)
             for values in (moves.squared_distances, moves.squared_norms)
         )
-        yield from np.sqrt(
-            squared_distances / np.where(squared_norms > 0, squared_norms, 1)
-        ).tolist()
+        yield from np.sqrt(moved / np.where(sizes > 0, sizes, 1)).tolist()

@@ -5,11 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from weightprint.results import Diff, Shift
-
-PROJECTIONS = ("embedding", "q", "k", "v", "o", "router", "gate", "up", "down", "other")
-SCAFFOLD_SHARE = 0.3
-"""The share of shifted rows that the Base17 indexer's reasoning diff calls a change."""
+from weightprint.lineage import thresholds as th
+from weightprint.results import PROJECTIONS, Diff, Shift
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,9 +23,7 @@ class RowCount:
     squared_norm: float = 0.0
 
 
-def tally(
-    counts: Iterable[RowCount], thresholds: Sequence[float], scaffold_share: float = SCAFFOLD_SHARE
-) -> Diff:
+def tally(counts: Iterable[RowCount], thresholds: Sequence[float]) -> Diff:
     """Add up rows by layer and projection."""
     known = [c if c.projection in PROJECTIONS else replace(c, projection="other") for c in counts]
     layers = _summed(known)
@@ -38,8 +33,8 @@ def tally(
         layer
         for stack, layer, _ in shares
         if layer is not None
-        and min(shares.get((stack, layer, p), 0) for p in "qo") > scaffold_share
-        and shares.get((stack, layer, "k"), 1) < scaffold_share
+        and min(shares.get((stack, layer, p), 0) for p in "qo") > th.SCAFFOLD_SHARE
+        and shares.get((stack, layer, "k"), 1) < th.SCAFFOLD_SHARE
     }
     return Diff(
         thresholds=tuple(thresholds),
@@ -49,14 +44,14 @@ def tally(
     )
 
 
-def revise(diffs: Sequence[Diff], scaffold_share: float = SCAFFOLD_SHARE) -> Diff:
+def revise(diffs: Sequence[Diff]) -> Diff:
     """NARS revision: pool the rows of several pairs. Drift is their root mean square, by rows."""
     counts = [
         RowCount(s.stack, s.layer, s.projection, s.rows, s.shifted, *_pooled(s))
         for diff in diffs
         for s in diff.layers
     ]
-    return tally(counts, sorted(t for diff in diffs for t in diff.thresholds), scaffold_share)
+    return tally(counts, sorted(t for diff in diffs for t in diff.thresholds))
 
 
 def _pooled(shift: Shift) -> tuple[float, float]:
@@ -74,10 +69,8 @@ def _summed(counts: list[RowCount]) -> tuple[Shift, ...]:
 
 def _shift(counts: list[RowCount]) -> Shift:
     rows, shifted = sum(c.rows for c in counts), sum(c.shifted for c in counts)
-    squared_distance, squared_norm = (
-        math.fsum(c.squared_distance for c in counts),
-        math.fsum(c.squared_norm for c in counts),
-    )
+    squared_distance = math.fsum(count.squared_distance for count in counts)
+    squared_norm = math.fsum(count.squared_norm for count in counts)
     return Shift(
         stack=counts[0].stack,
         layer=counts[0].layer,

@@ -8,39 +8,20 @@ from numpy.typing import NDArray
 
 from weightprint.fingerprint.model import Fingerprint, TensorSummary
 from weightprint.fingerprint.projection import BINS
+from weightprint.formats.encodings.base import Floats
 from weightprint.formats.roles import role_of
-from weightprint.lineage.match.links import (
-    AXES,
-    SEARCH_LIMIT,
-    Link,
-    Matching,
-    Piece,
-    dimensions,
-    grouped,
-    shared_groups,
-    spread,
-)
-from weightprint.lineage.statistics import (
-    MATCH_Z,
-    Floats,
-    agreement,
-    matrices_of,
-    standardized,
-    unit,
-)
+from weightprint.grouping import grouped, shared_groups
+from weightprint.lineage import thresholds as th
+from weightprint.lineage.statistics import agreement, matrices_of, standardized, unit
+
+from .links import AXES, SEARCH_LIMIT, Link, Matching, Piece, dimensions, spread
 
 SIMHASH_BITS = 256
-CLOSE_SIMHASH = 40
-"""Differing bits that still make a match: a cosine of about 0.88, and 11 deviations from chance."""
 BAND_NEIGHBOURS = 4
-"""Tensors tried for each 16-bit band of a simhash; 90,000 tensors put 1.4 in a bucket."""
+"""Tensors tried for each 16-bit band of a SimHash; 90,000 tensors put 1.4 in a bucket."""
 PROBE_LINES = 64
-PROBE_Z = 4.0
-"""A probe only nominates; all the lines then decide."""
 MAX_FUSED = 8
 """A tensor may hold this many equal parts: three for QKV, six with four query heads to a key."""
-STRAY_SHARE = 0.3
-"""A match this much weaker than the typical one is a neighbouring layer's likeness."""
 
 
 def match_matrices(matching: Matching) -> None:
@@ -70,7 +51,7 @@ def match_matrices(matching: Matching) -> None:
     links += _confirmed(a, b, nominees)
     if links:
         typical = np.median([link.cosine for link in matching.links + links])
-        matching.offer(link for link in links if link.cosine >= STRAY_SHARE * typical)
+        matching.offer(link for link in links if link.cosine >= th.STRAY_SHARE * typical)
 
 
 def namesakes(matching: Matching) -> Iterator[tuple[TensorSummary, TensorSummary]]:
@@ -92,12 +73,12 @@ def _swapped(links: Iterator[Link]) -> Iterator[Link]:
 
 
 def _simhash_cosine(a: TensorSummary, b: TensorSummary) -> float | None:
-    """The cosine that two simhashes imply, if it makes a match."""
+    """cos(π·d/256) for two SimHashes that differ in d bits, if that makes a match."""
     if a.hash == b.hash:
         return 1.0
     distance = (int(a.simhash, 16) ^ int(b.simhash, 16)).bit_count()
     # A narrow matrix leaves bits empty, and those always agree.
-    if distance > CLOSE_SIMHASH or min(a.rows, a.columns) < BINS:
+    if distance > th.CLOSE_SIMHASH or min(a.rows, a.columns) < BINS:
         return None
     return math.cos(math.pi * (distance + 0.5) / SIMHASH_BITS)
 
@@ -108,7 +89,10 @@ def _bands(tensors: Sequence[TensorSummary]) -> NDArray[np.uint16]:
 
 
 def _by_lsh_banding(pool: list[TensorSummary], wanted: list[TensorSummary]) -> Iterator[Link]:
-    """For each wanted tensor, the nearest simhash that shares a band with it: a sort, not n²."""
+    """For each wanted tensor, the nearest SimHash among those that share a 16-bit band with it.
+
+    This is the banding of locality-sensitive hashing. It costs a sort, not n² comparisons.
+    """
     for sources, targets in shared_groups(pool, wanted, dimensions):
         known, asked = _bands(sources), _bands(targets)
         best = np.zeros(len(targets), np.intp)
@@ -157,7 +141,7 @@ def _by_probe(
             best = int(np.argmax(np.where(room >= count, row, -1)))
             piece, start = places[best]
             z = row[best] * math.sqrt(BINS * min(count, PROBE_LINES))
-            if room[best] >= count and z > PROBE_Z:
+            if room[best] >= count and z > th.PROBE_Z:
                 part = None if piece.count(a) == count else slice(start, start + count)
                 yield Link(Piece(piece.name, piece.axis, part), target, "sketch")
 
@@ -188,7 +172,7 @@ def _confirmed(a: Fingerprint, b: Fingerprint, nominees: list[Link]) -> Iterator
         if key in seen:
             continue
         cosine, z = agreement(link.a.load(a), link.b.load(b))
-        if z > MATCH_Z:
+        if z > th.MATCH_Z:
             seen.add(key)
             found = Link(link.a, link.b, "sketch", cosine)
             yield found.across() if found.is_plain and found.b.axis == "columns" else found

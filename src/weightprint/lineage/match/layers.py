@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from weightprint.fingerprint.model import Fingerprint
 from weightprint.formats.roles import role_of
-from weightprint.lineage.match.links import Link, LinkedTensors, Matching
 from weightprint.lineage.statistics import matrices_of
+
+from .links import Link, LinkedTensors, Matching
 
 Layer = tuple[str, int]
 """A stack and a number in it."""

@@ -1,28 +1,26 @@
 """The record of which tensor, or part of one, in a model stands for which in another."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 import numpy as np
 
+from weightprint.errors import UsageError
 from weightprint.fingerprint.model import Fingerprint, Lines, TensorSummary
-from weightprint.lineage.statistics import Floats, Indices, Shaped, is_testable
+from weightprint.formats.encodings.base import Floats, Indices
+from weightprint.grouping import grouped
+from weightprint.lineage import thresholds as th
+from weightprint.lineage.statistics import Shaped, is_testable
 
 Axis = Literal["rows", "columns"]
 AXES: tuple[Axis, Axis] = ("rows", "columns")
 ACROSS: dict[Axis, Axis] = {"rows": "columns", "columns": "rows"}
 
-RIVAL_SHARE = 0.5
-"""A second match of one tensor is a copy only if about as close as the first. Neighbouring
-layers of one model correlate too, but far more weakly."""
 SEARCH_LIMIT = 1024
-"""Searches that try every pair look at this many tensors a model; simhashes cover the rest."""
+"""Searches that try every pair look at this many tensors a model; SimHashes cover the rest."""
 
-T = TypeVar("T")
 S = TypeVar("S", bound=Shaped)
-K = TypeVar("K", bound=Hashable)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -85,7 +83,7 @@ class Link:
 
 
 class LinkedTensors:
-    """Which tensors of one model are linked, and how closely."""
+    """The tensors of one model that have a link, each with that link's cosine."""
 
     def __init__(self, model: Fingerprint) -> None:
         self.model = model
@@ -119,6 +117,8 @@ class Matching:
     """The links found so far between two models."""
 
     def __init__(self, a: Fingerprint, b: Fingerprint) -> None:
+        if a.projection != b.projection:
+            raise UsageError("These fingerprints are of two projections. Index the older again.")
         self.a, self.b = a, b
         self.linked_a, self.linked_b = LinkedTensors(a), LinkedTensors(b)
         self.links: list[Link] = []
@@ -131,31 +131,18 @@ class Matching:
         self.linked_b.add(link.b, link.cosine)
 
     def offer(self, links: Iterable[Link]) -> None:
-        """Take links, closest first. One end may be linked already: the other is then a copy."""
+        """Add links greedily, by cosine.
+
+        If one end has a link already, the new one is kept only when about as close: the other
+        end is then a copy, as in a repeated layer.
+        """
         for link in sorted(links, key=lambda link: -link.cosine):
             rivals = self.linked_a.rival(link.a), self.linked_b.rival(link.b)
-            if None in rivals and link.cosine >= RIVAL_SHARE * max(r or 0 for r in rivals):
+            if None in rivals and link.cosine >= th.RIVAL_SHARE * max(r or 0 for r in rivals):
                 self.add(link)
 
     def is_free(self, a: str, b: str) -> bool:
         return a not in self.linked_a and b not in self.linked_b
-
-
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups: dict[K, list[T]] = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
-
-
-def shared_groups(
-    a: Iterable[T], b: Iterable[T], key: Callable[[T], K]
-) -> Iterator[tuple[list[T], list[T]]]:
-    """The members of `a` and of `b` under each key that both have."""
-    groups = grouped(b, key)
-    for value, members in grouped(a, key).items():
-        if value in groups:
-            yield members, groups[value]
 
 
 def dimensions(tensor: Shaped) -> tuple[int, int]:
@@ -166,7 +153,7 @@ def spread(tensors: Iterable[S], count: int) -> list[S]:
     """Choose up to `count` tensors: of every shape, and from all depths."""
     ranked = []
     for (rows, columns), group in grouped(tensors, dimensions).items():
-        # Steps of the golden ratio leave no long stretch of the list unvisited.
+        # A golden-ratio sequence has low discrepancy: any prefix of it covers the list evenly.
         order = np.argsort(np.arange(len(group)) * 0.6180339887 % 1)[:count]
         ranked += [(turn, -rows * columns, group[place]) for turn, place in enumerate(order)]
     return [tensor for *_, tensor in sorted(ranked, key=lambda entry: entry[:2])[:count]]

@@ -6,30 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from weightprint.fingerprint.model import Fingerprint
-from weightprint.lineage.match.links import (
-    AXES,
-    SEARCH_LIMIT,
-    Link,
-    Matching,
-    Piece,
-    dimensions,
-    shared_groups,
-    spread,
-)
-from weightprint.lineage.statistics import Floats, Indices, gram, norm_profile
+from weightprint.formats.encodings.base import Floats, Indices
+from weightprint.grouping import shared_groups
+from weightprint.lineage import thresholds as th
+from weightprint.lineage.statistics import gram, norm_profile
 
-PROFILE_LINES = 32
-"""A shorter run of norms can agree by chance."""
-PROFILE_MARGIN = 0.3
-"""How far the correlation must stand above that at any other offset. Queries and keys repeat
-a pattern in every head, in strangers too, and that correlates at every offset of a head."""
-SAME_GRAM = 0.45
-"""Five deviations above chance, and independent of the norms."""
-SAME_ORDER = 0.6
-"""Norms in the same order correlate above 0.9 after a fine-tune, and near 0 when rotated."""
-SAME_NORMS = 0.02
-OTHER_NORMS = 0.15
-"""A fine-tune moves the sorted norms by less than the first; factors of 0.5 to 2 by over 0.3."""
+from .links import AXES, SEARCH_LIMIT, Link, Matching, Piece, dimensions, spread
 
 
 def match_profiles(matching: Matching) -> None:
@@ -42,7 +24,7 @@ def match_profiles(matching: Matching) -> None:
         for left, right in shared_groups(free_a, free_b, dimensions):
             for axis in AXES:
                 count = Piece(left[0].name, axis).count(matching.a)
-                if count < PROFILE_LINES or (known and count not in orders):
+                if count < th.PROFILE_LINES or (known and count not in orders):
                     continue
                 order = orders[count] if known else None
                 xs = [Piece(tensor.name, axis, order) for tensor in left]
@@ -67,33 +49,37 @@ def _profiles(model: Fingerprint, pieces: list[Piece]) -> Floats:
 
 
 def _alike(matching: Matching, xs: list[Piece], ys: list[Piece]) -> Iterator[Link]:
+    """Mutual nearest neighbours whose circular cross-correlation peaks clearly at offset 0."""
     left, right = _profiles(matching.a, xs), _profiles(matching.b, ys)
     scores = left @ right.T
     for j, i in enumerate(scores.argmax(axis=0)):
-        if scores[i].argmax() == j and scores[i, j] > PROFILE_MARGIN:
+        if scores[i].argmax() == j and scores[i, j] > th.PROFILE_MARGIN:
             spectrum = np.fft.rfft(left[i]) * np.fft.rfft(right[j]).conj()
             by_offset = np.fft.irfft(spectrum, left.shape[1])
-            if by_offset[0] - by_offset[1:].max() > PROFILE_MARGIN:
+            if by_offset[0] - by_offset[1:].max() > th.PROFILE_MARGIN:
                 yield Link(xs[i], ys[j], "norms", float(scores[i, j]))
 
 
 def _confirmed(
     matching: Matching, links: Iterator[Link], orders: dict[int, Indices]
 ) -> Iterator[Link]:
-    """Norms alone can be copied, or follow from the data. Ask the other axis for more."""
+    """Keep the links that the other axis confirms. Strangers can share norms through their data."""
     for link in links:
         x, y = link.a.across().load(matching.a), link.b.across().load(matching.b)
-        in_order = float(norm_profile(x.norms) @ norm_profile(y.norms)) > SAME_ORDER
+        in_order = float(norm_profile(x.norms) @ norm_profile(y.norms)) > th.SAME_ORDER
         if in_order and any(other.a.signs is not None for other in matching.links):
             yield link
-        elif _gram_likeness(x.sketches, y.sketches) > SAME_GRAM:
+        elif _gram_likeness(x.sketches, y.sketches) > th.SAME_GRAM:
             yield link if in_order or len(x) in orders else replace(link, basis="rotation")
         else:
             matching.unconfirmed.append(link)
 
 
 def _gram_likeness(x: Floats, y: Floats) -> float:
-    """Without the strongest direction: one shared offset sets both that and the norms."""
+    """The cosine between two Gram matrices, without the first principal component.
+
+    A mean line that strangers share would set both that component and the norms.
+    """
     strongest = np.linalg.svd(x, full_matrices=False).Vh[:1]
     others = np.linalg.qr(strongest.T, mode="complete").Q[:, 1:]
     return float(gram(x @ others) @ gram(y @ others))
@@ -111,12 +97,13 @@ def _norm_drifts(a: Fingerprint, b: Fingerprint, link: Link) -> Iterator[tuple[f
 def has_shuffled_norms(a: Fingerprint, b: Fingerprint, link: Link) -> bool:
     """Whether, along one axis, two matrices have the same norms in another order."""
     return any(
-        in_order < min(SAME_NORMS, as_is / 10) for as_is, in_order in _norm_drifts(a, b, link)
+        in_order < min(th.SAME_NORMS, as_is / th.SHUFFLE_GAIN)
+        for as_is, in_order in _norm_drifts(a, b, link)
     )
 
 
 def has_rescaled_norms(a: Fingerprint, b: Fingerprint, links: list[Link]) -> bool:
     """Whether some matrices have other norms, in any order, while the rest kept theirs."""
     drifts = [max((x for _, x in _norm_drifts(a, b, link)), default=0) for link in links]
-    scaled, kept = sum(x > OTHER_NORMS for x in drifts), sum(x < SAME_NORMS for x in drifts)
+    scaled, kept = (sum(x > th.OTHER_NORMS for x in drifts), sum(x < th.SAME_NORMS for x in drifts))
     return scaled > 1 and 2 * kept > len(drifts) - scaled

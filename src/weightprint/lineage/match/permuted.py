@@ -7,39 +7,23 @@ import numpy as np
 
 from weightprint.fingerprint.model import Fingerprint, Lines
 from weightprint.fingerprint.projection import BINS
-from weightprint.lineage.match.links import (
-    AXES,
-    SEARCH_LIMIT,
-    Link,
-    LinkedTensors,
-    Matching,
-    Piece,
-    spread,
-)
-from weightprint.lineage.match.links import shared_groups as shared
-from weightprint.lineage.statistics import Floats, Indices, agreement, directions, gram, unit
+from weightprint.formats.encodings.base import Floats, Indices
+from weightprint.grouping import shared_groups
+from weightprint.lineage import thresholds as th
+from weightprint.lineage.statistics import agreement, directions, gram, unit
 
-LIKE_GRAM = 0.35
-"""Four deviations above chance. A third of a matrix's lines, picked out, still gives 0.58."""
+from .links import AXES, SEARCH_LIMIT, Link, LinkedTensors, Matching, Piece, spread
+
 CANDIDATES = 3
 SAMPLE_LINES = 32
-FALSE_HITS = 0.01
-"""The share of a stranger's lines that may find a near twin by chance."""
-IN_PLACE = 0.7
-"""Two unrelated sketches reach this cosine once in 400 times."""
-SETTLED = 0.97
-"""Matrices and lines that agree this well are not searched further."""
-MOVED_SHARE = 0.05
-MOVED_LINES = 5
-"""Fewer moved or negated lines than these two are edits, and are reported as changed rows."""
 SEARCH_CELLS = 1 << 22
 
 
 def match_reordered(matching: Matching) -> None:
-    """Mend the links that line up only in part, then search the matrices still free."""
+    """Improve the links whose lines agree only in part, then search the unlinked matrices."""
     a, b = matching.a, matching.b
     for place, link in enumerate(matching.links):
-        if link.is_plain and link.cosine < SETTLED:
+        if link.is_plain and link.cosine < th.SETTLED:
             mended = _relink(a, b, link.a, link.b) or _relink(
                 a, b, link.a.across(), link.b.across()
             )
@@ -47,7 +31,7 @@ def match_reordered(matching: Matching) -> None:
                 matching.links[place] = mended
 
     free_a, free_b = _free_pieces(matching.linked_a), _free_pieces(matching.linked_b)
-    for left, right in shared(free_a, free_b, key=lambda entry: entry[0]):
+    for left, right in shared_groups(free_a, free_b, key=lambda entry: entry[0]):
         pieces_a, pieces_b = [piece for _, piece in left], [piece for _, piece in right]
         likeness = _grams(a, pieces_a) @ _grams(b, pieces_b).T
         for i, j in _likeliest(likeness):
@@ -74,7 +58,7 @@ def _likeliest(likeness: Floats) -> Iterator[tuple[int, int]]:
     """The best few partners of each row and each column, best first."""
     in_row = likeness >= np.sort(likeness, axis=1)[:, -CANDIDATES:][:, :1]
     in_column = likeness >= np.sort(likeness, axis=0)[-CANDIDATES:][:1]
-    rows, columns = np.nonzero((in_row | in_column) & (likeness > LIKE_GRAM))
+    rows, columns = np.nonzero((in_row | in_column) & (likeness > th.LIKE_GRAM))
     order = np.argsort(-likeness[rows, columns], kind="stable")[: CANDIDATES * sum(likeness.shape)]
     return zip(rows[order].tolist(), columns[order].tolist(), strict=True)
 
@@ -88,14 +72,14 @@ def _relink(a: Fingerprint, b: Fingerprint, x: Piece, y: Piece) -> Link | None:
     if located is None:
         return None
     index, signs = located
-    enough = max(MOVED_SHARE * len(index), MOVED_LINES)
+    enough = max(th.MOVED_SHARE * len(index), th.MOVED_LINES)
     moved = len(pool) > len(wanted) or np.count_nonzero(index != np.arange(len(index))) >= enough
     negated = np.count_nonzero(signs < 0) >= enough
     if not (moved or negated):
         return None
     x = replace(x, index=index if moved else None, signs=signs if negated else None)
     cosine = agreement(x.load(a), wanted).cosine
-    return Link(x, y, "sketch", cosine) if cosine > IN_PLACE else None
+    return Link(x, y, "sketch", cosine) if cosine > th.IN_PLACE else None
 
 
 def locate(pool: Lines, wanted: Lines) -> tuple[Indices, Floats] | None:
@@ -103,27 +87,28 @@ def locate(pool: Lines, wanted: Lines) -> tuple[Indices, Floats] | None:
     known, asked = _whitened(directions(pool), directions(wanted))
     index = np.arange(len(asked))
     in_place = np.abs(np.einsum("ij,ij->i", known[index], asked))
-    lost = np.flatnonzero((in_place < IN_PLACE) & (wanted.norms > 0))
+    lost = np.flatnonzero((in_place < th.IN_PLACE) & (wanted.norms > 0))
     if len(lost) and _are_found(known, asked[lost[:: -(-len(lost) // SAMPLE_LINES)]]):
-        unsettled = np.flatnonzero(in_place < SETTLED)
+        unsettled = np.flatnonzero(in_place < th.SETTLED)
         index[unsettled] = _nearest(known, asked[unsettled])
         index[wanted.norms == 0] = np.argmin(pool.norms)
     elif len(lost) > len(asked) / 2:
         return None
     cosines = np.einsum("ij,ij->i", known[index], asked)
-    return index, np.where(cosines < -IN_PLACE / 2, -1, 1).astype(np.float32)
+    return index, np.where(cosines < -th.IN_PLACE / 2, -1, 1).astype(np.float32)
 
 
 def _whitened(known: Floats, asked: Floats) -> tuple[Floats, Floats]:
-    """Spread the lines evenly over all directions, so that chance is the same for every matrix."""
+    """PCA whitening, so that the chance of a close cosine is the same for every matrix."""
     variances, axes = np.linalg.eigh(known.T @ known + asked.T @ asked)
     whiten = axes / np.sqrt(variances + 1e-3 * variances.mean() + 1e-12)
     return unit(known @ whiten), unit(asked @ whiten)
 
 
 def _are_found(known: Floats, sample: Floats) -> bool:
+    """Whether half of the sampled lines each have a distinct neighbour that is beyond chance."""
     # On the sphere, about 0.25 (1 − c²)^7.5 of all directions lie within cosine c of a line.
-    chance = np.sqrt(1 - (FALSE_HITS / (0.25 * len(known))) ** (2 / (BINS - 1)))
+    chance = np.sqrt(1 - (th.FALSE_HITS / (0.25 * len(known))) ** (2 / (BINS - 1)))
     nearest = _nearest(known, sample)
     hits = nearest[np.abs(np.einsum("ij,ij->i", known[nearest], sample)) > chance]
     return len(set(hits.tolist())) >= max(len(sample) / 2, 2)

@@ -8,22 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from weightprint.fingerprint.model import Fingerprint, TensorSummary
+from weightprint.formats.encodings.base import Floats
 from weightprint.formats.roles import Role, role_of, roles_of
-from weightprint.lineage.match.layers import Layer, layer_of
-from weightprint.lineage.match.links import (
-    SEARCH_LIMIT,
-    Link,
-    LinkedTensors,
-    Matching,
-    Piece,
-    dimensions,
-    grouped,
-    shared_groups,
-)
-from weightprint.lineage.statistics import MIN_LINES, Floats, is_constant, is_testable, unit
+from weightprint.grouping import grouped, shared_groups
+from weightprint.lineage import thresholds as th
+from weightprint.lineage.statistics import is_constant, is_testable, unit
 
-ALIKE = 0.7
-"""The least cosine at which two leftover vectors are taken for one."""
+from .layers import Layer, layer_of
+from .links import SEARCH_LIMIT, Link, LinkedTensors, Matching, Piece, dimensions
 
 
 def match_the_rest(matching: Matching, layers: list[tuple[Layer, Layer]], disguised: bool) -> None:
@@ -80,7 +72,7 @@ def _match_by_name(matching: Matching, layers: list[tuple[Layer, Layer]]) -> Non
 
     for tensor in matching.linked_b.free():
         role, layer = roles_b[tensor.name], layer_of(tensor.name)
-        # The vectors of a repeated layer have their original in common, as its matrices do.
+        # Each copy of a repeated layer links its vectors to the one original layer.
         if layer and layer in sources:
             for source, _ in sources[layer]:
                 moved = replace(role, stack=source[0], layer=source[1])
@@ -112,14 +104,14 @@ def _flat(model: Fingerprint, tensor: TensorSummary, disguised: bool) -> Floats:
 def _match_by_values(matching: Matching, disguised: bool) -> None:
     small_a, small_b = ([t for t in free if not is_testable(t)] for free in _free(matching))
     for left, right in shared_groups(small_a, small_b, dimensions):
-        if left[0].size < MIN_LINES or max(len(left), len(right)) > SEARCH_LIMIT:
+        if left[0].size < th.MIN_LINES or max(len(left), len(right)) > SEARCH_LIMIT:
             continue
         xs = np.stack([_flat(matching.a, tensor, disguised) for tensor in left])
         ys = np.stack([_flat(matching.b, tensor, disguised) for tensor in right])
         cosines = unit(xs) @ unit(ys).T
         x64, y64 = xs.astype(np.float64), ys.astype(np.float64)
         squared_distances = (x64**2).sum(axis=1)[:, None] + (y64**2).sum(axis=1) - 2 * x64 @ y64.T
-        rows, columns = np.nonzero(cosines > ALIKE)
+        rows, columns = np.nonzero(cosines > th.ALIKE)
         order = np.argsort(squared_distances[rows, columns], kind="stable")
         for i, j in zip(rows[order].tolist(), columns[order].tolist(), strict=True):
             if matching.is_free(left[i].name, right[j].name):
@@ -127,7 +119,7 @@ def _match_by_values(matching: Matching, disguised: bool) -> None:
 
 
 def _match_tied(matching: Matching) -> None:
-    """A tied tensor that only one model stores shares the counterpart of its twin."""
+    """Where only one model stores a tied head, link it to the other's embedding."""
     for twin, link in _twins(matching.linked_a, matching.links):
         matching.add(replace(link, a=replace(link.a, name=twin)))
     for twin, link in _twins(matching.linked_b, [link.swapped() for link in matching.links]):

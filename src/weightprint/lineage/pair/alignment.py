@@ -1,4 +1,4 @@
-"""Line two models up: the searches in order, what they prove, and what kind of change they show."""
+"""Pair up the tensors of two models, and name the structural changes between them."""
 
 import re
 from collections import Counter
@@ -7,17 +7,18 @@ from functools import cached_property
 
 from weightprint.fingerprint.model import Fingerprint
 from weightprint.formats.roles import role_of
+from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.in_order import match_matrices
 from weightprint.lineage.match.layers import Extras, Layer, extra_layers, layer_of, map_layers
 from weightprint.lineage.match.links import Link, Matching, Piece
 from weightprint.lineage.match.norms import has_rescaled_norms, has_shuffled_norms, match_profiles
 from weightprint.lineage.match.permuted import match_reordered
 from weightprint.lineage.match.remainder import match_the_rest
-from weightprint.lineage.pair.distance import Measure, measure
 from weightprint.lineage.statistics import is_testable
 from weightprint.results import Change
 
-SEVERAL = 3
+from .distance import Measure, measure
+
 SAMPLED = 64
 
 
@@ -79,7 +80,7 @@ class Alignment:
 
     @cached_property
     def replaced(self) -> list[Link]:
-        """Matrices that kept their place and lost their content."""
+        """Matrices that kept their name or role, but hold unrelated values: a cosine under 0.5."""
         return [
             m.link
             for m in self.measures
@@ -105,7 +106,7 @@ class Alignment:
                 roles = {role_of(x.name).projection, role_of(y.name).projection}
                 tallest = x.rows == self._heights[0] and y.rows == self._heights[1]
                 if "embedding" in roles or (tallest and roles <= {"other", "head"}):
-                    return link if min(x.rows, y.rows) > x.columns / 4 else None
+                    return link if min(x.rows, y.rows) > th.VOCABULARY_ASPECT * x.columns else None
         return None
 
     @cached_property
@@ -124,7 +125,7 @@ class Alignment:
 
     @cached_property
     def changes(self) -> tuple[Change, ...]:
-        rotated = sum(link.basis == "rotation" for link in self.links) >= SEVERAL
+        rotated = sum(link.basis == "rotation" for link in self.links) >= th.SEVERAL
         found: dict[Change, bool] = {
             "renamed": self._is_renamed(),
             "layers-dropped": bool(self.extras_a),
@@ -140,7 +141,7 @@ class Alignment:
 
     @cached_property
     def is_rearranged(self) -> bool:
-        """Whether weights changed places, or turned in place, under names that stayed."""
+        """Whether tensors were swapped, or square ones transposed, under names that stayed."""
         turned = [self.b.tensors[x.b.name] for x in self.links if x.a.axis != x.b.axis]
         turned = [tensor for tensor in turned if not tensor.is_vector]
         in_place = turned and all(t.rows == t.columns and t.name in self.a.tensors for t in turned)

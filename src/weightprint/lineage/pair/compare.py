@@ -1,25 +1,18 @@
 """Compare two fingerprints."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
-from weightprint.errors import first_few
 from weightprint.fingerprint.model import Fingerprint
+from weightprint.lineage import rules, sentences
 from weightprint.lineage.diff.rows import with_details
-from weightprint.lineage.match.layers import Layer, layer_of
-from weightprint.lineage.pair.alignment import Alignment, search
-from weightprint.lineage.pair.direction import OTHER, find_upstream
-from weightprint.lineage.pair.distance import cosine, relative
-from weightprint.lineage.pair.verdict import (
-    judge_kind,
-    judge_kinship,
-    smallest_visible,
-    unread_share,
-)
-from weightprint.results import Change, Pair
+from weightprint.lineage.statistics import cosine, relative
+from weightprint.results import OTHER_SIDE, Change, Pair
 
-LISTED_LAYERS = 16
+from .alignment import Alignment, search
+from .direction import find_one_way_changes
+from .verdict import count_differences, count_matches
+
 MIRRORED: dict[Change, Change] = {
     "layers-dropped": "layers-added",
     "layers-added": "layers-dropped",
@@ -35,14 +28,20 @@ def compare(
     shift_threshold: float | None = None,
 ) -> Pair:
     """Tell how two models are related. Without `detail`, nothing is listed tensor by tensor."""
-    matching = search(a, b)
-    verdict, reason = judge_kinship(matching, names)
+    if a.projection != b.projection:
+        reason = "Their fingerprints are of two projections. Index the older one again."
+        return Pair(a=names[0], b=names[1], verdict="inconclusive", evidence=(reason,))
+    matches = count_matches(matching := search(a, b))
+    verdict, rule = rules.judge_kinship(matches)
+    evidence = [sentences.kinship(matches, rule, names)]
     if verdict != "related":
-        return Pair(a=names[0], b=names[1], verdict=verdict, evidence=(reason,))
+        return Pair(a=names[0], b=names[1], verdict=verdict, evidence=tuple(evidence))
 
-    found = Alignment.complete(matching)
-    kind, why = judge_kind(found)
-    upstream, sign = find_upstream(found, kind, {"a": names[0], "b": names[1]})
+    differences = count_differences(found := Alignment.complete(matching))
+    kind, rule = rules.classify(differences)
+    evidence += [sentences.kind(differences, rule), *sentences.remarks(found, names)]
+    signs = list(rules.one_way_signs(changes := find_one_way_changes(found, kind)))
+    reason = sentences.direction(changes, signs, names) if kind != "identical" else ""
     similarity, drift, norm_ratio = _overall(found)
     pair = Pair(
         a=names[0],
@@ -50,16 +49,17 @@ def compare(
         verdict=verdict,
         kind=kind,
         changes=found.changes,
-        upstream=upstream,
+        upstream=rules.upstream_of(signs),
+        upstream_reason=reason,
         similarity=similarity,
         drift=drift,
         norm_ratio=norm_ratio,
         layer_map=tuple(sorted({(left[1], right[1]) for left, right in found.layers})),
-        evidence=(reason, why, *_remarks(found, names), *([sign] if kind != "identical" else [])),
+        evidence=tuple(filter(None, (*evidence, reason))),
         added=found.added,
         removed=found.removed,
         coverage=found.coverage,
-        smallest_visible_change=smallest_visible(found) if kind == "quantized" else None,
+        smallest_visible_change=differences.smallest_visible if kind == "quantized" else None,
     )
     return with_details(pair, found, shift_threshold) if detail else pair
 
@@ -74,7 +74,7 @@ def flipped(pair: Pair) -> Pair:
         a=pair.b,
         b=pair.a,
         changes=tuple(MIRRORED.get(change, change) for change in pair.changes),
-        upstream=OTHER[pair.upstream] if pair.upstream else None,
+        upstream=OTHER_SIDE[pair.upstream] if pair.upstream else None,
         drift=drift,
         norm_ratio=1 / pair.norm_ratio if pair.norm_ratio else None,
         layer_map=tuple(sorted((right, left) for left, right in pair.layer_map)),
@@ -88,50 +88,10 @@ def _overall(found: Alignment) -> tuple[float | None, float | None, float | None
     """Cosine, drift and ‖B‖/‖A‖ over the tensors whose values line up, if most matrices do."""
     lined_up = [m for m in found.measures if m.squared_distance is not None]
     squared_distance = math.fsum(m.squared_distance or 0 for m in lined_up)
-    left, right = (
-        math.fsum(m.squared_norm_a for m in lined_up),
-        math.fsum(m.squared_norm_b for m in lined_up),
-    )
+    left = math.fsum(m.squared_norm_a for m in lined_up)
+    right = math.fsum(m.squared_norm_b for m in lined_up)
     hidden = sum(m.squared_distance is None for m in found.measures if m.lines > 1)
     if not (left and right) or hidden > sum(m.lines > 1 for m in lined_up):
         return None, None, None
-    return (
-        cosine(left, right, squared_distance),
-        relative(squared_distance, left),
-        math.sqrt(right / left),
-    )
-
-
-def _numbers(layers: list[Layer]) -> str:
-    numbers = [f"{stack} {number}".strip() for stack, number in layers]
-    return ", ".join(numbers) if len(numbers) <= LISTED_LAYERS else first_few(numbers)
-
-
-def _remarks(found: Alignment, names: tuple[str, str]) -> Iterator[str]:
-    sides = zip((found.a, found.b), (found.extras_a, found.extras_b), names, strict=True)
-    for model, extras, name in sides:
-        if extras.unmatched:
-            yield f"Layers only in {name}: {_numbers(extras.unmatched)}."
-        if extras.repeats:
-            yield f"Layers of {name} that repeat an earlier one: {_numbers(extras.repeats)}."
-        if unread := unread_share(model):
-            yield f"{unread:.1%} of the weights of {name} went unread."
-        if count := sum(tensor.nonfinite for tensor in model.tensors.values()):
-            yield f"{name} holds {count:,} NaN or Inf values, which count as 0 here."
-    if replaced := [link.b.name for link in found.replaced]:
-        layers = {layer_of(name) for name in replaced} - {right for _, right in found.layers}
-        if whole := sorted(layer for layer in layers if layer):
-            yield f"Layers that the two do not share, as after a splice: {_numbers(whole)}."
-        else:
-            yield f"Replaced by unrelated values: {first_few(replaced)}."
-    if "permuted" in found.changes:
-        yield "Rows or columns were permuted; drift is measured with that undone, where it can be."
-    if "rotated" in found.changes:
-        yield "One axis was rotated: norms along the other agree, and drift cannot be measured."
-    if scaled := found.rescaled:
-        rest = relative(
-            sum(m.unscaled_distance or 0 for m in scaled), sum(m.squared_norm_a for m in scaled)
-        )
-        yield f"{len(scaled)} matrices were rescaled; with that undone, their drift is {rest:.3g}."
-    elif found.is_negated:
-        yield "Signs of rows or columns were flipped; drift is measured with that undone."
+    drift = relative(squared_distance, left)
+    return cosine(left, right, squared_distance), drift, math.sqrt(right / left)

@@ -1,85 +1,70 @@
-"""Which of two related models is upstream, from changes that only go one way."""
+"""Gather the facts about changes that only go one way."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
 from weightprint.fingerprint.model import Fingerprint
 from weightprint.formats.roles import role_of
+from weightprint.grouping import grouped
+from weightprint.lineage import thresholds as th
+from weightprint.lineage.evidence import OneWayChanges
 from weightprint.lineage.match.layers import Extras, Layer, layer_of
-from weightprint.lineage.match.links import AXES, Piece, grouped
-from weightprint.lineage.pair.alignment import Alignment
-from weightprint.lineage.pair.distance import FLOAT_BITS, squared
-from weightprint.lineage.statistics import directions, is_constant, is_testable, norm_profile
-from weightprint.results import Kind, Side
+from weightprint.lineage.match.links import AXES, Piece
+from weightprint.lineage.statistics import (
+    directions,
+    is_constant,
+    is_testable,
+    norm_profile,
+    squared,
+)
+from weightprint.results import Kind
 
-OTHER: dict[Side, Side] = {"a": "b", "b": "a"}
-NO_DIRECTION = "The two alone do not show which came first."
-SILENT = 0.25
-"""A layer with a matrix this much smaller than any of its kind passes its input on unchanged."""
-FAMILY_LIKENESS = 0.2
-"""Layers trained together favour the same hidden dimensions: their norms correlate this much."""
-FOREIGN = 0.25
-"""The share of that likeness below which a layer was not trained with the others."""
+from .alignment import Alignment
+
 SAMPLED = 4
-FRESH_SCATTER = 0.1
-"""Rows that scatter by less than this share of the usual variance started from one value."""
 
 
-class Sign(NamedTuple):
-    upstream: Side | None
-    reason: str
-
-
-def find_upstream(found: Alignment, kind: Kind | None, names: dict[Side, str]) -> Sign:
-    """The side that every sign points to. Norms that merely grew are no sign: siblings' do too."""
-    signs = [
-        *(_precision(found, names) if kind == "quantized" else ()),
-        *_vocabulary(found, names),
-        *_depth(found, names),
-        *_folded_gains(found, names),
-    ]
-    if not signs:
-        return Sign(None, NO_DIRECTION)
-    reasons = " ".join(sign.reason for sign in signs)
-    if len({sign.upstream for sign in signs}) > 1:
-        return Sign(None, f"The signs of direction disagree. {reasons}")
-    return Sign(signs[0].upstream, reasons)
-
-
-def _precision(found: Alignment, names: dict[Side, str]) -> Iterator[Sign]:
-    rounded = [m for m in found.measures if m.state == "rounded" and m.noise]
-    # A copy that was widened again lies on the coarse grid, far closer than the rounding error.
-    if not rounded or 4 * sum(m.squared_distance or 0 for m in rounded) < sum(
-        m.noise for m in rounded
-    ):
-        return
-    # Two quantized types are more likely siblings than parent and child, so neither has bits here.
-    lead = {
-        FLOAT_BITS.get(found.a.tensors[m.link.a.name].storage, 0)
-        - FLOAT_BITS.get(found.b.tensors[m.link.b.name].storage, 0)
-        for m in rounded
-    }
-    if min(lead) > 0 or max(lead) < 0:
-        side: Side = "a" if min(lead) > 0 else "b"
-        yield Sign(side, f"{names[OTHER[side]]} lost precision that {names[side]} has.")
-
-
-def _vocabulary(found: Alignment, names: dict[Side, str]) -> Iterator[Sign]:
+def find_one_way_changes(found: Alignment, kind: Kind | None) -> OneWayChanges:
+    facts = _precision(found) if kind == "quantized" else OneWayChanges()
     if link := found.resized_vocabulary:
-        counts = link.a.count(found.a), link.b.count(found.b)
-        smaller: Side = "a" if counts[0] < counts[1] else "b"
-        model, piece = (found.b, link.b) if smaller == "a" else (found.a, link.a)
-        if not _looks_trimmed(model, piece):
-            grown = f"grew from {min(counts):,} to {max(counts):,} tokens"
-            yield Sign(smaller, f"The vocabulary {grown} in {names[OTHER[smaller]]}.")
+        sizes = link.a.count(found.a), link.b.count(found.b)
+        larger = (found.b, link.b) if sizes[0] < sizes[1] else (found.a, link.a)
+        facts = replace(facts, vocabularies=sizes, extra_rows_trained=_looks_trimmed(*larger))
+    if "rotated" in found.changes:
+        facts = replace(facts, unit_gains=(_unit_gains(found.a), _unit_gains(found.b)))
+    if not found.layers or bool(found.extras_a) == bool(found.extras_b):
+        return facts
+    model, extras = (found.a, found.extras_a) if found.extras_a else (found.b, found.extras_b)
+    kinds = _by_kind(model)
+    return replace(
+        facts,
+        deeper="a" if found.extras_a else "b",
+        repeated_layers=len(extras.repeats),
+        unmatched_layers=len(extras.unmatched),
+        silent_layers=len(_silent_layers(model, kinds, extras)),
+        untrained_layers=_are_untrained(model, extras) or _are_foreign(model, kinds, extras),
+    )
+
+
+def _precision(found: Alignment) -> OneWayChanges:
+    rounded = [m for m in found.measures if m.state == "rounded" and m.noise]
+    ends = ((found.a.tensors[m.link.a.name], found.b.tensors[m.link.b.name]) for m in rounded)
+    types = [(x.decoder, y.decoder) for x, y in ends]
+    seen = sum(m.squared_distance or 0 for m in rounded) / (sum(m.noise for m in rounded) or 1)
+    # Two quantized types are more likely siblings than parent and child, so neither has bits here.
+    extra_bits = {x.bits * x.is_float - y.bits * y.is_float for x, y in types}
+    return OneWayChanges(extra_bits=tuple(extra_bits), rounding_seen=seen)
+
+
+def _unit_gains(model: Fingerprint) -> int:
+    return sum(t.is_vector and t.mean == 1 and is_constant(t) for t in model.tensors.values())
 
 
 def _looks_trimmed(model: Fingerprint, common: Piece) -> bool:
     """Whether the larger vocabulary's own rows may be trained ones, which the other model cut.
 
-    Trained embeddings lean in a common direction and scatter around it. New rows do not lean,
+    Trained embeddings share a mean row and scatter around it. New rows lack that mean,
     or start as the mean, as one value or as copies.
     """
     if not isinstance(common.index, slice):
@@ -89,35 +74,15 @@ def _looks_trimmed(model: Fingerprint, common: Piece) -> bool:
     if not len(extra) or np.isin(extra.hashes, old.hashes).mean() > 0.5:
         return not len(extra)
     cells, new = directions(old), directions(extra)
-    lean = cells.mean(axis=0)
+    mean_row = cells.mean(axis=0)
     centre = extra.sketches.mean(axis=0) if len(extra) > 1 else old.sketches.mean(axis=0)
     alike = (
-        squared(extra.sketches - centre).mean() < FRESH_SCATTER * old.sketches.var(axis=0).mean()
+        squared(extra.sketches - centre).mean() < th.FRESH_SCATTER * old.sketches.var(axis=0).mean()
     )
-    if alike or lean @ lean < 9 / len(old) or not extra.norms.any():
+    if alike or mean_row @ mean_row < th.MEAN_ROW_Z**2 / len(old) or not extra.norms.any():
         return False
     # One special token can stand apart from the trained rows by itself.
-    return len(extra) == 1 or bool(new.mean(axis=0) @ lean > lean @ lean / 2)
-
-
-def _depth(found: Alignment, names: dict[Side, str]) -> Iterator[Sign]:
-    if not found.layers or bool(found.extras_a) == bool(found.extras_b):
-        return
-    larger: Side = "a" if found.extras_a else "b"
-    model, extras = (found.a, found.extras_a) if found.extras_a else (found.b, found.extras_b)
-    big, small = names[larger], names[OTHER[larger]]
-    if extras.repeats:
-        if not extras.unmatched:
-            yield Sign(OTHER[larger], f"{big} repeats layers that {small} has once.")
-        return
-    kinds = _by_kind(model)
-    silent = _silent_layers(model, kinds, extras)
-    if silent == set(extras.unmatched):
-        yield Sign(OTHER[larger], f"The extra layers of {big} pass their input on almost as is.")
-    elif _are_untrained(model, extras) or _are_foreign(model, kinds, extras):
-        yield Sign(OTHER[larger], f"The extra layers of {big} were not trained with its others.")
-    elif not silent:
-        yield Sign(larger, f"The layers of {small} are a selection of those of {big}.")
+    return len(extra) == 1 or bool(new.mean(axis=0) @ mean_row > mean_row @ mean_row / 2)
 
 
 def _by_kind(model: Fingerprint) -> list[dict[Layer, str]]:
@@ -136,7 +101,7 @@ def _silent_layers(model: Fingerprint, kinds: list[dict[Layer, str]], extras: Ex
     for kind in kinds:
         norms = {layer: model.tensors[name].norm for layer, name in kind.items()}
         least = min((norms[layer] for layer in extras.shared if layer in norms), default=0)
-        silent |= {x for x in extras.unmatched if norms.get(x, least) < SILENT * least}
+        silent |= {x for x in extras.unmatched if norms.get(x, least) < th.SILENT * least}
     return silent
 
 
@@ -150,6 +115,7 @@ def _are_untrained(model: Fingerprint, extras: Extras) -> bool:
 
 
 def _are_foreign(model: Fingerprint, kinds: list[dict[Layer, str]], extras: Extras) -> bool:
+    """Whether the extra layers' norms lack the correlation that the shared layers' have."""
     within = across = 0.0
     for kind in kinds:
         own = [layer for layer in extras.unmatched if layer in kind][:SAMPLED]
@@ -165,19 +131,7 @@ def _are_foreign(model: Fingerprint, kinds: list[dict[Layer, str]], extras: Extr
             likeness = float((old @ old.T)[np.triu_indices(len(old), 1)].mean())
             # Norms repeat from head to head in strangers too: a shift by half the axis keeps that.
             generic = float((old @ np.roll(old, old.shape[1] // 2, axis=1).T).mean())
-            if likeness - generic > FAMILY_LIKENESS + 2 / np.sqrt(old.shape[1]):
+            if likeness - generic > th.FAMILY_LIKENESS + 2 / np.sqrt(old.shape[1]):
                 within += likeness
                 across += float((old @ new.T).mean())
-    return within > 0 and across < FOREIGN * within
-
-
-def _folded_gains(found: Alignment, names: dict[Side, str]) -> Iterator[Sign]:
-    if "rotated" not in found.changes:
-        return
-    ones_a, ones_b = (
-        sum(t.is_vector and t.mean == 1 and is_constant(t) for t in model.tensors.values())
-        for model in (found.a, found.b)
-    )
-    if min(ones_a, ones_b) == 0 < max(ones_a, ones_b):
-        side: Side = "a" if ones_b else "b"
-        yield Sign(side, f"{names[OTHER[side]]} has its norm gains folded into its matrices.")
+    return within > 0 and across < th.FOREIGN * within

@@ -7,10 +7,12 @@ from heapq import nlargest
 from weightprint.fingerprint.model import Fingerprint
 from weightprint.lineage.match.in_order import match_matrices
 from weightprint.lineage.match.links import Matching
-from weightprint.lineage.pair.distance import cosine, line_distances, squared
-from weightprint.lineage.pair.verdict import judge_kinship
-from weightprint.lineage.search.signature import NEAREST, lead, screen
+from weightprint.lineage.pair.verdict import count_matches
+from weightprint.lineage.rules import judge_kinship
+from weightprint.lineage.statistics import cosine, line_distances, squared
 from weightprint.results import Match
+
+from .signature import NEAREST, lead, screen
 
 
 def recognize(
@@ -32,7 +34,7 @@ def recognize(
 def _cosines(model: Fingerprint, sample: Fingerprint) -> dict[str, float]:
     matching = Matching(model, sample)
     match_matrices(matching)
-    if judge_kinship(matching, ("model", "sample"))[0] != "related":
+    if judge_kinship(count_matches(matching)).outcome != "related":
         return {}
     cosines: dict[str, float] = {}
     for link in matching.links:

@@ -12,25 +12,22 @@ from numpy.typing import NDArray
 
 from weightprint.fingerprint.model import Fingerprint, Lines, TensorSummary
 from weightprint.fingerprint.projection import BINS
+from weightprint.formats.encodings.base import Floats
+from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.in_order import SIMHASH_BITS
 from weightprint.lineage.match.links import AXES, Piece, dimensions, spread
-from weightprint.lineage.pair.distance import squared
-from weightprint.lineage.statistics import Floats, directions, gram, matrices_of, norm_profile
+from weightprint.lineage.statistics import directions, gram, matrices_of, norm_profile, squared
 
 K = TypeVar("K")
 
 CODE = np.dtype([("key", "<u4"), ("free", "<u4"), ("bits", "<u8", 4)])
 """256 bits, comparable only under one key (a kind and dimensions); `free` of them independent."""
-INVARIANT_FREEDOM = 0.6
-"""The share of an invariant's bits that vary freely: a Gram matrix repeats its main direction."""
 LOCATOR = np.dtype(("<f4", 64 * BINS))
 STORED_TENSORS = 32
 STORED_INVARIANTS = 8
 ASKED_TENSORS = 512
 GRAM_LINES = 1 << 18
 """The largest vocabulary. A longer table is screened by its first lines, to bound memory."""
-PASS_SCORE = 20.0
-"""About one stranger in 100,000 passes. So does one code at 7 deviations, or thirty at 3.5."""
 NEAREST = 50
 """How many relatives a new model is compared with."""
 BY_SCORE = 12
@@ -91,14 +88,17 @@ def screen(
         scores = np.bincount(owners, surprise, len(batch))
         for (name, blob), score in zip(batch, scores.tolist(), strict=True):
             # A model without a matrix has no codes; only its locator can find a copy.
-            if score > PASS_SCORE or not (codes or blob[LOCATOR.itemsize :]):
+            if score > th.PASS_SCORE or not (codes or blob[LOCATOR.itemsize :]):
                 yield name, score, blob
 
 
 def _surprise(
     asked: NDArray[np.uint64], known: NDArray[np.uint64], free: int
 ) -> NDArray[np.float64]:
-    """For each known code, about −ln of the chance that any asked one comes so close."""
+    """For each known code, −ln p that any asked one comes so close by chance.
+
+    With the normal tail and Bonferroni's correction, that is about z²/2 − ln(asked) − 1.5.
+    """
     least = np.full(len(known), SIMHASH_BITS)
     step = max((1 << 18) // max(len(known), 1), 1)
     for start in range(0, len(asked), step):
@@ -134,13 +134,16 @@ def lead(lines: Lines, length: int) -> bytes:
 
 
 def _invariants(model: Fingerprint, tensors: list[TensorSummary]) -> Iterator[bytes]:
-    """What permuting, negating or rotating one axis leaves: its Gram, and the other's norms."""
+    """SimHashes that survive permuting, negating or rotating one axis of a matrix.
+
+    They hash that axis's Gram matrix, and the norms along the other.
+    """
     for tensor in tensors:
         for piece in (Piece(tensor.name, axis) for axis in AXES):
             pattern = gram(piece.load(model, GRAM_LINES).sketches)
             norms = piece.across().load(model, SIMHASH_BITS - len(pattern)).norms
             values = np.concatenate([pattern, norm_profile(norms)])
-            yield _signs("invariant", piece.count(model), values, INVARIANT_FREEDOM)
+            yield _signs("invariant", piece.count(model), values, th.INVARIANT_FREEDOM)
 
 
 def _locator(model: Fingerprint) -> Floats:

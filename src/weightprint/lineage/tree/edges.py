@@ -8,15 +8,15 @@ from statistics import median
 
 import numpy as np
 
-from weightprint.lineage.pair.distance import Doubles
-from weightprint.lineage.tree.geometry import FAINT_GROWTH_Z, SURE_GROWTH_Z, FamilySample, Fork
-from weightprint.lineage.tree.merges import find_merges
+from weightprint.grouping import DisjointSets
+from weightprint.lineage import thresholds as th
+from weightprint.lineage.statistics import Doubles
 from weightprint.results import Edge
 
+from .geometry import FamilySample, Fork
+from .merges import find_merges
+
 WITNESSES = 4
-LIKE_GROWTH = 0.6
-FULL_GROWTH = 0.85
-"""Shares of the growth on neighbouring edges. A sibling with twice the drift reaches 0.6."""
 KnownEdge = Callable[[str, str], Edge | None]
 """The edge, either way round, that two models show by themselves."""
 
@@ -49,26 +49,22 @@ def _spanning_edges(
 ) -> Iterator[tuple[str, str]]:
     """Kruskal's tree. Squared drifts add up along a line of descent, so it is the family's."""
     names = sample.names
-    groups = np.arange(len(names))
-    for child, parents in merges.items():
-        groups[groups == groups[names.index(child)]] = groups[names.index(min(parents))]
+    joined = DisjointSets(names, ((child, min(parents)) for child, parents in merges.items()))
 
     def may_join(one: str, other: str) -> bool:
-        """A mixture lies near all its relatives, so it takes only what branches from it."""
+        """A merge is near all its relatives, so join it only to those orthogonal to its parents."""
         return all(
             sample.fork(parent, one, other) == "orthogonal" for parent in merges.get(one, ())
         )
 
     first, second = np.triu_indices(len(names), 1)
     for place in np.argsort(distances[first, second], kind="stable"):
-        i, j = first[place], second[place]
-        if groups[i] != groups[j] and distances[i, j] < np.inf:
-            one, other = names[i], names[j]
-            if may_join(one, other) and may_join(other, one):
-                yield one, other
-                groups[groups == groups[i]] = groups[j]
-                if (groups == groups[0]).all():
-                    return
+        one, other = names[first[place]], names[second[place]]
+        is_apart = joined.leader(one) != joined.leader(other)
+        is_measured = is_apart and distances[first[place], second[place]] < np.inf
+        if is_measured and may_join(one, other) and may_join(other, one):
+            joined.join(one, other)
+            yield one, other
 
 
 class _Tree:
@@ -117,8 +113,8 @@ class _Tree:
         A model with a known parent gets its children by branching, or not at all.
         """
         ways = [ends if self.norm_growth(*ends).z > 0 else ends[::-1] for ends in self.links]
-        sure = {ends for ends in ways if self.norm_growth(*ends).z > SURE_GROWTH_Z}
-        # A model has one parent. Where the norms name two, they are not to be trusted.
+        sure = {ends for ends in ways if self.norm_growth(*ends).z > th.SURE_GROWTH_Z}
+        # A model has one parent, so norm growth that points two edges into it is ignored.
         claims = Counter(child for _, child in sure)
         tops = {parent for parent, _ in sure} - claims.keys()
         tops |= {edge.parent for edge in self.edges}
@@ -128,7 +124,7 @@ class _Tree:
             if parent not in self.parents
             and claims[child] <= ((parent, child) in sure)
             and self.norm_growth(parent, child).z
-            > (FAINT_GROWTH_Z if parent in tops else SURE_GROWTH_Z)
+            > (th.FAINT_GROWTH_Z if parent in tops else th.SURE_GROWTH_Z)
         )
         return list(filter(None, edges))
 
@@ -136,26 +132,24 @@ class _Tree:
         above, below = self._forks(parent, child), self._forks(child, parent)
         own = self.norm_growth(parent, child)
         beside = [
-            norm_growth
+            growth
             for other, fork in above.items()
-            for norm_growth in [self.norm_growth(parent, other)]
-            if (
-                fork == "orthogonal"
-                and (norm_growth.z > FAINT_GROWTH_Z or self.parents.get(other) == parent)
-            )
-            or (fork == "near_orthogonal" and min(norm_growth.z, own.z) > SURE_GROWTH_Z)
+            for growth in [self.norm_growth(parent, other)]
+            for is_child in [growth.z > th.FAINT_GROWTH_Z or self.parents.get(other) == parent]
+            if (fork == "orthogonal" and is_child)
+            or (fork == "near_orthogonal" and min(growth.z, own.z) > th.SURE_GROWTH_Z)
         ]
         beneath = [
             self.norm_growth(child, other)
             for other, fork in below.items()
-            if fork in ("orthogonal", "collinear") and own.z > SURE_GROWTH_Z
+            if fork in ("orthogonal", "collinear") and own.z > th.SURE_GROWTH_Z
         ]
         if not (beside or beneath) or "collinear" in above.values():
             return None
         # The edge may run through a parent that nobody indexed. Then it grows less than the others.
         unseen_fork = None in above.values()
         usual = min(median(norm_growth.growth for norm_growth in beside + beneath), 1)
-        if own.growth < usual * (FULL_GROWTH if unseen_fork else LIKE_GROWTH):
+        if own.growth < usual * (th.FULL_GROWTH if unseen_fork else th.LIKE_GROWTH):
             return None
         reason = f"Three relatives fit one line, and along it {child} adds to {parent}."
         direct = "orthogonal" in above.values() and not unseen_fork

@@ -2,15 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from weightprint.fingerprint.model import Fingerprint
-from weightprint.lineage.match.links import grouped
-from weightprint.lineage.pair.direction import NO_DIRECTION
-from weightprint.lineage.tree.edges import grow_tree
-from weightprint.lineage.tree.geometry import FamilySample
+from weightprint.formats.roles import has_gguf_names
+from weightprint.grouping import DisjointSets, grouped
 from weightprint.results import Edge, Pair, Side
+
+from .edges import grow_tree
+from .geometry import FamilySample
 
 DISGUISES = {"permuted", "rotated", "rescaled"}
 
@@ -26,13 +27,13 @@ def trace(
         if edge := _edge_of(pair, original):
             shown.setdefault(frozenset((edge.parent, edge.child)), edge)
 
-    # A rounded or merely pruned copy would stand at its parent's place, and confuse the two.
+    # A rounded copy, or one with fewer layers, is at distance 0 from its parent: leave it out.
     copies = {edge.child for edge in shown.values() if edge.direct}
-    family = _leaders(names, (pair for pair in related if not DISGUISES & set(pair.changes)))
+    family = DisjointSets(names, ((p.a, p.b) for p in related if not DISGUISES & set(p.changes)))
     trained = sorted(set(original.values()) - copies)
     edges = [
         edge
-        for members in grouped(trained, family.__getitem__).values()
+        for members in grouped(trained, family.leader).values()
         if len(members) > 2
         for edge in grow_tree(FamilySample(members, load), lambda *ends: shown.get(frozenset(ends)))
     ]
@@ -65,21 +66,10 @@ def _edge_of(pair: Pair, original: dict[str, str]) -> Edge | None:
     if pair.upstream is None:
         return None
     parent, child = _ends(pair)
-    # A stand-in would differ in the weights that the two share.
+    # If the shared weights are equal, no other relative could be the parent in its place.
     direct = pair.kind == "quantized" or pair.drift == 0
-    reason = pair.evidence[-1] if pair.evidence else ""
+    reason = pair.upstream_reason
     return Edge(parent=original[parent], child=original[child], direct=direct, reason=reason)
-
-
-def _leaders(names: Iterable[str], pairs: Iterable[Pair]) -> dict[str, str]:
-    """For each model, the first name among those that these pairs connect it to."""
-    groups = {name: {name} for name in names}
-    for pair in pairs:
-        smaller, larger = sorted((groups[pair.a], groups[pair.b]), key=len)
-        if smaller is not larger:
-            larger |= smaller
-            groups.update(dict.fromkeys(smaller, larger))
-    return {name: min(group) for name, group in groups.items()}
 
 
 def _originals(
@@ -87,9 +77,10 @@ def _originals(
 ) -> dict[str, str]:
     """The model that stands for all its identical copies: one that is no GGUF conversion."""
     originals: dict[str, str] = {}
-    for copies in grouped(sorted(names), _leaders(names, identical).__getitem__).values():
+    sets = DisjointSets(names, ((pair.a, pair.b) for pair in identical))
+    for copies in grouped(sorted(names), sets.leader).values():
         if len(copies) > 1:
-            copies.sort(key=lambda name: "token_embd.weight" in load(name).tensors)
+            copies.sort(key=lambda name: has_gguf_names(load(name).tensors))
         originals |= dict.fromkeys(copies, copies[0])
     return originals
 
@@ -117,9 +108,9 @@ def _directed(pair: Pair, original: dict[str, str], ancestors: dict[str, dict[st
             reason = edge.reason
             if edge.parent != original[older]:
                 reason = f"{younger} descends from {older} by way of {edge.parent}."
-            evidence = (*(line for line in pair.evidence if line != NO_DIRECTION), reason)
-            return replace(pair, upstream=side, evidence=evidence)
+            evidence = (*(line for line in pair.evidence if line != pair.upstream_reason), reason)
+            return replace(pair, upstream=side, upstream_reason=reason, evidence=evidence)
     if pair.upstream and pair.kind != "quantized" and ancestors[pair.a].keys() & ancestors[pair.b]:
         apart = "But the family tree has them on separate branches."
-        return replace(pair, upstream=None, evidence=(*pair.evidence, apart))
+        return replace(pair, upstream=None, upstream_reason=apart, evidence=(*pair.evidence, apart))
     return pair

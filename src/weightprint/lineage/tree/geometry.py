@@ -7,10 +7,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from weightprint.fingerprint.model import Fingerprint, Lines
+from weightprint.grouping import grouped
+from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.in_order import match_matrices
-from weightprint.lineage.match.links import Matching, Piece, grouped, spread
-from weightprint.lineage.pair.distance import FLOAT_BITS, Doubles, line_distances, squared
-from weightprint.lineage.statistics import matrices_of
+from weightprint.lineage.match.links import Matching, Piece, spread
+from weightprint.lineage.statistics import Doubles, line_distances, matrices_of, squared
 
 HELD_LINES = 1_500_000
 """For the whole family: about 120 MB. A larger family has fewer matrices and rows a model."""
@@ -20,22 +21,6 @@ MIN_MATRICES = 4
 
 Fork = Literal["orthogonal", "near_orthogonal", "collinear"]
 """How the paths from one model to two others part: at a right angle, nearly so, or oppositely."""
-ORTHOGONAL = 0.1
-"""The share of the shorter path along which two paths may run together. A child's change and its
-parent's give under 0.05. Without their parent, two siblings of equal drift give 0.5."""
-ORTHOGONAL_FAR = 0.25
-FAR_COSINE = 0.01
-"""Where one path is many times longer, even this cosine is a share of up to `ORTHOGONAL_FAR`."""
-NEAR_ORTHOGONAL = 0.18
-"""Fine-tunes on like data run together by up to 0.35, but hardly in a tenth of their matrices."""
-COLLINEAR = -0.2
-"""Checkpoints of one run keep their heading, and a mixture lies in line with its parents."""
-PLAIN_GROWTH = 2.0
-"""Training adds about ‖change‖² to the squared norm. Much more than that is weight decay, seen
-from its wrong end, or chance."""
-SURE_GROWTH_Z = 2.5
-FAINT_GROWTH_Z = 1.5
-"""In deviations. A model that is surely above one neighbour needs less for the others."""
 
 
 class NormGrowth(NamedTuple):
@@ -87,12 +72,15 @@ class FamilySample:
         return {matrix: [point[matrix] for point in points] for matrix in matrices}
 
     def are_apart(self, one: str, other: str) -> bool:
-        """Whether two members differ in enough matrices to give a heading."""
+        """Whether two members differ in enough matrices to measure an angle by."""
         matrices = self.shared(one, other).values()
         return sum(bool((x.hashes != y.hashes).any()) for x, y in matrices) >= MIN_MATRICES
 
     def fork(self, one: str, middle: str, other: str) -> Fork | None:
-        """None unless the paths from `middle` to the other two part at once, as in a tree."""
+        """The angle at `middle` between the other two, by the median of p·q / min(‖p‖², ‖q‖²).
+
+        None if the two paths run together for a while, as they do before an unseen fork.
+        """
         shares, ratios, cells, moved = [], [], [], np.zeros(2, int)
         for start, centre, end in self.shared(one, middle, other).values():
             p, q = start.sketches - centre.sketches, end.sketches - centre.sketches
@@ -107,13 +95,16 @@ class FamilySample:
         low, typical = np.quantile(shares, [0.1, 0.5])
         ratio = float(np.median(ratios))
         margin = 2 * float(np.std(shares)) / math.sqrt(len(shares))
-        if typical + margin < min(COLLINEAR, -FAR_COSINE * ratio):
+        if typical + margin < min(th.COLLINEAR, -th.FAR_COSINE * ratio):
             return "collinear"
-        if typical < max(ORTHOGONAL, FAR_COSINE * ratio) and typical + margin < ORTHOGONAL_FAR:
+        if (
+            typical < max(th.ORTHOGONAL, th.FAR_COSINE * ratio)
+            and typical + margin < th.ORTHOGONAL_FAR
+        ):
             return "orthogonal"
         # Sketch noise puts the lowest decile 1.3 standard errors down. Allow for twice that.
         low += 2.6 * ratio / math.sqrt(np.median(cells))
-        return "near_orthogonal" if low < NEAR_ORTHOGONAL and typical + margin < 0.5 else None
+        return "near_orthogonal" if low < th.NEAR_ORTHOGONAL and typical + margin < 0.5 else None
 
     def norm_growth(self, older: str, younger: str) -> NormGrowth:
         """Whether `younger` looks like `older` plus a change.
@@ -134,7 +125,7 @@ class FamilySample:
             return NormGrowth(0, 0)
         by_norm, by_row = _mean_growth(growths), _mean_growth(slopes)
         # Where all rows moved alike, their answer is noise: it counts only when it is sure.
-        if abs(by_row.z) < SURE_GROWTH_Z:
+        if abs(by_row.z) < th.SURE_GROWTH_Z:
             return by_norm
         if by_norm.z * by_row.z > 0:
             return NormGrowth(max(by_norm.z, by_row.z, key=abs), by_norm.growth)
@@ -142,12 +133,12 @@ class FamilySample:
 
 
 def _mean_growth(values: list[float]) -> NormGrowth:
-    """Student's t of the mean growth, with the tails pulled in; 0 if no training gives so much."""
+    """Student's t of the 10% winsorized mean; 0 if the median is more than training can give."""
     growth = float(np.median(values))
-    if abs(growth) > PLAIN_GROWTH:
+    if abs(growth) > th.PLAIN_GROWTH:
         return NormGrowth(0, 0)
     clipped = np.clip(values, *np.quantile(values, [0.1, 0.9]))
-    # Pulling in a tenth on each side shrinks the deviation to about 0.8 of itself.
+    # The standard error of a winsorized mean is s / ((1 − 2p)·√n), here with p = 0.1.
     error = float(clipped.std(ddof=1)) / 0.8 / math.sqrt(len(clipped))
     return NormGrowth(float(clipped.mean()) / max(error, 1e-6), growth)
 
@@ -155,7 +146,7 @@ def _mean_growth(values: list[float]) -> NormGrowth:
 def _layout(model: Fingerprint) -> tuple[int, int] | None:
     """The number of matrices and a key of their names and shapes; None unless all are floats."""
     matrices = matrices_of(model)
-    if not matrices or any(tensor.storage not in FLOAT_BITS for tensor in matrices):
+    if not matrices or not all(tensor.decoder.is_float for tensor in matrices):
         return None
     return len(matrices), hash(tuple((t.name, t.rows, t.columns) for t in matrices))
 

@@ -9,29 +9,24 @@ import numpy as np
 
 from weightprint.errors import UsageError
 from weightprint.fingerprint.model import Fingerprint, Lines
+from weightprint.formats.encodings.base import Decoder, Indices
+from weightprint.grouping import grouped
+from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.in_order import match_matrices, namesakes
 from weightprint.lineage.match.layers import Layer, layer_of
-from weightprint.lineage.match.links import Matching, Piece, grouped
-from weightprint.lineage.pair.distance import RESOLUTION, TOLERANCE, Doubles, relative, squared
-from weightprint.lineage.statistics import Indices
-from weightprint.lineage.tree.geometry import FamilySample
+from weightprint.lineage.match.links import Matching, Piece
+from weightprint.lineage.statistics import Doubles, relative, squared
 from weightprint.results import LayerMix, Merge
 
-UNEXPLAINED = 0.05
-"""A fit explains a model if it leaves under this share of the squared distance to the nearest
-parent. A parent amid eight children, the likeliest impostor, leaves an eighth."""
+from .geometry import FamilySample
+
 MAX_PARENTS = 8
 SCREENED_MATRICES = 32
-SPLICED_SHARE = 0.9
-"""Parents of a splice differ in this share of matrices: all but an untrained head or table."""
-LEAST_WEIGHT = 0.02
-WORTH_FITTING = 0.75
-"""With one set of weights for all layers, a splice of two models leaves half of that distance."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Fit:
-    """Sums over matrices, from which weights and residuals follow."""
+    """The normal equations of the least-squares fit, which add up over matrices."""
 
     products: Doubles
     """Of the parents and, last, the model."""
@@ -41,7 +36,10 @@ class _Fit:
     def of(cls, lines: list[Lines]) -> "_Fit":
         cells = np.stack([each.sketches.ravel() for each in lines]).astype(np.float64)
         rounding = max(float(squared(each.noise).sum()) for each in lines)
-        return cls(cells @ cells.T, TOLERANCE**2 * rounding + RESOLUTION**2 * cells[-1] @ cells[-1])
+        return cls(
+            cells @ cells.T,
+            Decoder.tolerance**2 * rounding + th.RESOLUTION**2 * cells[-1] @ cells[-1],
+        )
 
     @classmethod
     def total(cls, fits: list["_Fit"]) -> "_Fit":
@@ -71,7 +69,7 @@ class _Fit:
     @property
     def slack(self) -> float:
         """The largest squared_distance that leaves the model explained."""
-        return UNEXPLAINED * float(self.distances[-1, :-1].min()) + self.noise
+        return th.UNEXPLAINED * float(self.distances[-1, :-1].min()) + self.noise
 
     @property
     def is_determined(self) -> bool:
@@ -147,7 +145,7 @@ def _remarks(whole: _Fit, matrices: list[_Fit]) -> Iterator[str]:
 def find_merges(sample: FamilySample, distances: Doubles) -> dict[str, dict[str, float]]:
     """The members of a family that are mixtures of others, with the weight of each parent."""
     unmixed, suspects = np.arange(len(sample.names)), []
-    # One mixture lies between another and a parent, and hides it until it is set aside.
+    # A merge can hide a second one that lies behind it, so search again without the first.
     while found := [
         i
         for i in unmixed.tolist()
@@ -179,7 +177,9 @@ def _surrounding(
         return []
     chosen, left = _nearest_mixture(distances[np.ix_([*near, member], [*near, member])])
     parents = [near[i] for i in chosen]
-    return [sample.names[i] for i in parents] if left < WORTH_FITTING * reach[parents].min() else []
+    return (
+        [sample.names[i] for i in parents] if left < th.WORTH_FITTING * reach[parents].min() else []
+    )
 
 
 def _lies_among(sample: FamilySample, name: str, parents: list[str]) -> bool:
@@ -199,16 +199,19 @@ def _shares(sample: FamilySample, name: str, parents: list[str]) -> dict[str, fl
             return {}
         weights = np.stack(list(telling.values()))
         shares = weights.mean(axis=0)
-        if shares.min() >= LEAST_WEIGHT:
-            blended = np.median(weights.max(axis=1)) < 1 - LEAST_WEIGHT
-            mixed = blended or (len(telling) >= SPLICED_SHARE * len(fits) and _by_layer(telling))
+        if shares.min() >= th.LEAST_WEIGHT:
+            blended = np.median(weights.max(axis=1)) < 1 - th.LEAST_WEIGHT
+            mixed = blended or (len(telling) >= th.SPLICED_SHARE * len(fits) and _by_layer(telling))
             return dict(zip(parents, shares.tolist(), strict=True)) if mixed else {}
         del parents[int(shares.argmin())]
     return {}
 
 
 def _by_layer(weights: dict[str, Doubles]) -> bool:
-    """A splice takes whole layers. A parent only looks spliced from children that tuned others."""
+    """Whether each layer comes whole from one parent, as in a real splice.
+
+    A base can otherwise look spliced from children that each left other matrices frozen.
+    """
     sources = {
         (layer, int(x.argmax())) for matrix, x in weights.items() if (layer := layer_of(matrix))
     }

@@ -1,8 +1,7 @@
 """Index a LoRA adapter as its base plus its change, from the base's stored fingerprint."""
 
 import os
-from collections.abc import Sequence
-from contextvars import ContextVar
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from anyio.to_thread import run_sync
@@ -15,30 +14,25 @@ from weightprint.fingerprint.storage.parts import PartWriter
 from weightprint.formats.checkpoint import peft
 from weightprint.formats.model import Checkpoint
 from weightprint.pipeline.claims import NameResolver
-from weightprint.pipeline.index.steps import IndexRequest, index_model
-from weightprint.pipeline.index.types import AdapterPlan
-from weightprint.pipeline.resolve import find_model
 from weightprint.sources.base import Source
-from weightprint.sources.credentials import Credentials
 from weightprint.sources.spec import local_path, public_form, scheme_of
 from weightprint.store.store import Store
+
+from .types import AdapterPlan, IndexRequest
 
 INPUT_FIRST = ("gpt2", "openai-gpt", "imagegpt")
 """Their layers hold [in, out] whatever `fan_in_fan_out` says: `peft` corrects it as it loads."""
 
-_waiting: ContextVar[tuple[str, ...]] = ContextVar("adapters that wait for a base", default=())
+IndexBase = Callable[[str], Awaitable[str]]
+"""Indexes the base that an adapter names, and gives its name in the catalogue."""
 
 
 async def plan_adapter(
-    store: Store,
-    source: Source,
-    checkpoint: Checkpoint,
-    request: IndexRequest,
-    credentials: Credentials | None,
-) -> AdapterPlan:
-    """Check that the adapter can be applied, and index its base if the catalogue lacks it."""
-    adapter = checkpoint.adapter
-    assert adapter
+    store: Store, source: Source, checkpoint: Checkpoint, request: IndexRequest, index: IndexBase
+) -> AdapterPlan | None:
+    """Check that an adapter can be applied, and index its base if the catalogue lacks it."""
+    if not (adapter := checkpoint.adapter):
+        return None
     if any(request.options.filters):
         raise UsageError(f"{source.location} is an adapter, which is indexed whole: use no filter.")
     updates = await peft.read_updates(source, checkpoint, adapter)
@@ -46,11 +40,8 @@ async def plan_adapter(
         raise FormatError(
             f"{source.location}: adapter_config.json names no base. Set base_model_name_or_path."
         )
-    if source.location in _waiting.get():
-        raise FormatError(f"{source.location}: this adapter is, in the end, its own base.")
-    token = _waiting.set((*_waiting.get(), source.location))
     try:
-        name = await _base_name(store, source, adapter.base, adapter.revision, credentials)
+        name = await _base_name(store, source, adapter.base, adapter.revision, index)
     except TransientSourceError:
         raise
     except SourceError as error:
@@ -59,14 +50,12 @@ async def plan_adapter(
             f"{source.location} is a LoRA adapter for {base}, which cannot be read: {error}\n"
             f"Index a copy of it first: weightprint index SOURCE --name {base}"
         ) from None
-    finally:
-        _waiting.reset(token)
     version = await run_sync(store.version, name)
     return AdapterPlan(name, version.manifest, tuple(updates), adapter.fan_in_fan_out)
 
 
 async def _base_name(
-    store: Store, source: Source, base: str, revision: str | None, credentials: Credentials | None
+    store: Store, source: Source, base: str, revision: str | None, index: IndexBase
 ) -> str:
     path, folder = local_path(base), local_path(source.location)
     is_local = path is not None and os.path.lexists(path)  # noqa: ASYNC240
@@ -81,8 +70,7 @@ async def _base_name(
     if folder is None and (is_local or scheme_of(base) not in (None, "hf")):
         # A downloaded file must not choose which of the user's files or hosts are read.
         raise SourceError("a remote adapter may name only a Hub model or a catalogued one.")
-    found = await find_model(store, base, credentials)
-    return found if isinstance(found, str) else (await index_model(store, found, credentials)).name
+    return await index(base)
 
 
 async def apply_adapter(
@@ -155,8 +143,7 @@ def _overlay(under: Manifest, over: Manifest) -> Manifest:
     """The tensors and the vocabulary of `over` take the place of those in `under`."""
     names = {entry.summary.name for entry in over.entries}
     has_tokens = any("tokens" in part.extents for part in over.parts)
-    kept = Manifest(
-        tuple(entry for entry in under.entries if entry.summary.name not in names),
-        tuple(part for part in under.parts if not (has_tokens and "tokens" in part.extents)),
-    )
+    entries = tuple(entry for entry in under.entries if entry.summary.name not in names)
+    parts = tuple(part for part in under.parts if not (has_tokens and "tokens" in part.extents))
+    kept = replace(under, entries=entries, parts=parts)
     return merge([kept, over], hints=under.hints)

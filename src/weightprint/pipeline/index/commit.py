@@ -10,12 +10,14 @@ from anyio.to_thread import run_sync
 from weightprint.errors import UsageError, first_few
 from weightprint.fingerprint.storage.manifest import Manifest, merge
 from weightprint.lineage.search.signature import signature
-from weightprint.pipeline.index.plan import MANIFEST_SUFFIX
-from weightprint.pipeline.index.types import ModelPlan, ShardResult
 from weightprint.results import Model, SkippedTensor
 from weightprint.sources.base import Source
 from weightprint.store.gc import RunFiles
 from weightprint.store.store import Store
+
+from .adapters import apply_adapter
+from .plan import MANIFEST_SUFFIX
+from .types import ModelPlan, ShardResult
 
 
 async def merge_source(
@@ -25,8 +27,6 @@ async def merge_source(
         raise UsageError(f"{plan.name} is not recorded: no result for {first_few(sorted(missing))}")
     manifest = await run_sync(_join, store, plan)
     if plan.adapter:
-        from weightprint.pipeline.index.adapters import apply_adapter
-
         manifest = await apply_adapter(store, source, plan.adapter, manifest, plan.folder)
     checks = (stamp.confirm(source) for stamp in plan.stamps)
     for error in await asyncio.gather(*checks, return_exceptions=True):
@@ -47,13 +47,9 @@ def _commit(
 ) -> Model:
     path = store.files.add(plan.folder, MANIFEST_SUFFIX, manifest.to_bytes())
     kept = [path, *(part.name for part in manifest.parts), *(f for r in results for f in r.files)]
-    return store.catalogue.commit(
-        plan.name_request,
-        _summary(plan, manifest, results),
-        path,
-        signature(store.fingerprint_of(manifest)),
-        RunFiles(plan.run, kept, store.files),
-    )
+    summary, codes = _summary(plan, manifest, results), signature(store.fingerprint_of(manifest))
+    files = RunFiles(plan.run, kept, store.files)
+    return store.catalogue.commit(plan.name_request, summary, path, codes, files)
 
 
 def _summary(plan: ModelPlan, manifest: Manifest, results: Sequence[ShardResult]) -> Model:

@@ -6,54 +6,33 @@ from dataclasses import replace
 from anyio.to_thread import run_sync
 
 from weightprint.base17.write import shard_outputs
-from weightprint.errors import UsageError
 from weightprint.fingerprint.storage import manifest
 from weightprint.formats.checkpoint.reader import read_checkpoint
 from weightprint.formats.checkpoint.vocabulary import read_tokens
 from weightprint.formats.encodings import DECODER_VERSION
 from weightprint.formats.model import Checkpoint, Shard
 from weightprint.formats.selection import Selection
-from weightprint.pipeline.index.types import IndexRequest, ModelPlan, ShardPlan, ShardRef, Stamp
 from weightprint.sources.base import Source
-from weightprint.sources.credentials import Credentials
 from weightprint.store.files import checksum
-from weightprint.store.naming import NameRequest, is_storable
 from weightprint.store.records import dump
 from weightprint.store.store import Store
+
+from .adapters import IndexBase, plan_adapter
+from .types import IndexRequest, ModelPlan, ShardPlan, ShardRef, Stamp
 
 MANIFEST_SUFFIX = ".manifest.json.gz"
 
 
-def name_request_for(source: Source, request: IndexRequest) -> NameRequest:
-    if not is_storable(source.location):
-        raise UsageError(f"The path {source.location!a} is not valid Unicode. Rename it.")
-    return NameRequest(
-        source=source.location,
-        default_name=source.default_name,
-        options=request.options,
-        name=request.name,
-        force=request.force,
-    )
-
-
 async def plan_source(
-    store: Store, source: Source, request: IndexRequest, credentials: Credentials | None = None
+    store: Store, source: Source, request: IndexRequest, index_base: IndexBase
 ) -> ModelPlan:
-    name_request = name_request_for(source, request)
+    name_request = request.name_request(source)
     name = await run_sync(lambda: store.catalogue.name_for(name_request))
     selection = Selection(
-        include=request.include,
-        exclude=request.exclude,
-        require=request.require,
-        max_tensor_bytes=request.max_tensor_bytes,
+        request.include, request.exclude, request.require, request.max_tensor_bytes
     )
     checkpoint = await read_checkpoint(source, selection)
-    adapter = None
-    if checkpoint.adapter:
-        # Imported here because it calls back: an adapter's base may need indexing first.
-        from weightprint.pipeline.index.adapters import plan_adapter
-
-        adapter = await plan_adapter(store, source, checkpoint, request, credentials)
+    adapter = await plan_adapter(store, source, checkpoint, request, index_base)
     tokens = await read_tokens(source, checkpoint)
     stamps = {}
     for file_name in sorted({*checkpoint.files}.union(*map(_files_of, checkpoint.shards))):

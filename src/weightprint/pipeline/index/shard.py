@@ -8,11 +8,12 @@ from anyio.to_thread import run_sync
 
 from weightprint.errors import StoreError
 from weightprint.fingerprint.stream.loop import fingerprint_matrices
-from weightprint.pipeline.index.types import ShardPlan, ShardRef, ShardResult, Stamp
 from weightprint.sources.base import Source
 from weightprint.store.files import checksum
 from weightprint.store.records import dump, load
 from weightprint.store.store import Store
+
+from .types import ShardPlan, ShardRef, ShardResult, Stamp
 
 OnBytes = Callable[[int], object]
 
@@ -20,8 +21,8 @@ OnBytes = Callable[[int], object]
 HASHED_BYTES = 4 << 20
 
 
-def load_plan(store: Store, shard: ShardRef) -> ShardPlan:
-    return load(ShardPlan, store.files.read(shard.plan_path), shard.plan_path)
+def ignore_bytes(_: int) -> None:
+    """The `OnBytes` of a caller that shows no progress."""
 
 
 async def read_shard(
@@ -56,7 +57,7 @@ def is_finished(store: Store, shard: ShardRef) -> bool:
 
 
 async def _fingerprint(store: Store, source: Source, shard: ShardRef, on_bytes: OnBytes) -> None:
-    plan = await run_sync(load_plan, store, shard)
+    plan = load(ShardPlan, await run_sync(store.files.read, shard.plan_path), shard.plan_path)
     for stamp in plan.stamps:
         await stamp.reopen(source)
     with shard.bgz7.tap(plan.shard.matrices) if shard.bgz7 else nullcontext() as tap:

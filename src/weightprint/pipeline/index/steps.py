@@ -5,35 +5,21 @@ finished stay in the store, and the next run does not read them again.
 """
 
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Sequence
 
-import anyio
-
-from weightprint.errors import WeightprintError
+from weightprint.concurrency import map_at_once
+from weightprint.errors import FormatError, as_one
 from weightprint.fingerprint.stream.budget import Budget
-from weightprint.pipeline.index.commit import merge_source
-from weightprint.pipeline.index.plan import plan_source
-from weightprint.pipeline.index.shard import OnBytes, read_shard
-from weightprint.pipeline.index.types import IndexRequest, ModelPlan, ShardRef, ShardResult
+from weightprint.pipeline.resolve import find_model, opened
 from weightprint.results import Model
 from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
-from weightprint.sources.resolve import open_source
 from weightprint.store.store import Store
 
-__all__ = [
-    "IndexRequest",
-    "ModelPlan",
-    "Progress",
-    "ShardRef",
-    "ShardResult",
-    "fingerprint_shard",
-    "index_model",
-    "merge_shards",
-    "opened",
-    "plan_model",
-]
+from .commit import merge_source
+from .plan import plan_source
+from .shard import OnBytes, ignore_bytes, read_shard
+from .types import IndexRequest, ModelPlan, ShardRef, ShardResult
 
 log = logging.getLogger(__name__)
 
@@ -44,21 +30,12 @@ Progress = Callable[[str, int], OnBytes]
 OPEN_SHARDS = Budget(16)
 
 
-@asynccontextmanager
-async def opened(
-    store: Store, spec: str, credentials: Credentials | None = None
-) -> AsyncIterator[Source]:
-    """Open a source within the limits of the store's settings."""
-    async with open_source(spec, credentials, settings=store.settings) as source:
-        yield source
-
-
 async def plan_model(
     store: Store, request: IndexRequest, credentials: Credentials | None = None
 ) -> ModelPlan:
     """Read the headers and store a plan for each shard. No weights are read."""
     async with opened(store, request.source, credentials) as source:
-        return await plan_source(store, source, request, credentials)
+        return await plan_opened(store, source, request, credentials)
 
 
 async def fingerprint_shard(
@@ -74,7 +51,7 @@ async def fingerprint_shard(
     """
     with await OPEN_SHARDS.lease():
         async with opened(store, shard.source, credentials) as source:
-            return await read_shard(store, source, shard, on_bytes or _unobserved)
+            return await read_shard(store, source, shard, on_bytes or ignore_bytes)
 
 
 async def merge_shards(
@@ -93,38 +70,55 @@ async def index_model(
     request: IndexRequest,
     credentials: Credentials | None = None,
     progress: Progress | None = None,
+    dependents: tuple[str, ...] = (),
 ) -> Model:
-    """All three steps in this process. `relations.record_lineage` comes next."""
+    """All three steps in this process. `pipeline.lineage.record_lineage` comes next."""
     async with opened(store, request.source, credentials) as source:
-        plan = await plan_source(store, source, request, credentials)
-        on_bytes = progress(plan.name, plan.total_bytes) if progress else _unobserved
-        results = await _read_shards(store, source, plan, on_bytes)
-        model = await merge_source(store, source, plan, results)
+        plan = await plan_opened(store, source, request, credentials, dependents)
+        on_bytes = progress(plan.name, plan.total_bytes) if progress else ignore_bytes
+
+        async def read(shard: ShardRef) -> ShardResult:
+            with await OPEN_SHARDS.lease():
+                return await read_shard(store, source, shard, on_bytes)
+
+        model = await merge_source(store, source, plan, await for_each_shard(plan, read))
     for warning in model.warnings:
         log.warning("%s: %s", model.name, warning)
     return model
 
 
-async def _read_shards(
-    store: Store, source: Source, plan: ModelPlan, on_bytes: OnBytes
+async def plan_opened(
+    store: Store,
+    source: Source,
+    request: IndexRequest,
+    credentials: Credentials | None,
+    dependents: tuple[str, ...] = (),
+) -> ModelPlan:
+    """`dependents` are the adapters that wait for this model, as their base, to be indexed."""
+    if source.location in dependents:
+        raise FormatError(f"{source.location}: this adapter is, in the end, its own base.")
+
+    async def index_base(base: str) -> str:
+        if isinstance(found := await find_model(store, base, credentials), str):
+            return found
+        waiting = (*dependents, source.location)
+        return (await index_model(store, found, credentials, dependents=waiting)).name
+
+    return await plan_source(store, source, request, index_base)
+
+
+async def for_each_shard(
+    plan: ModelPlan, read: Callable[[ShardRef], Awaitable[ShardResult]]
 ) -> list[ShardResult]:
-    results: list[ShardResult] = []
-    failures: dict[str, WeightprintError] = {}
+    """Read all shards at once. If one fails the others finish first, so that a rerun skips them."""
 
-    async def read(shard: ShardRef) -> None:
+    async def attempt(shard: ShardRef) -> ShardResult | Exception:
         try:
-            with await OPEN_SHARDS.lease():
-                results.append(await read_shard(store, source, shard, on_bytes))
-        except WeightprintError as error:  # The others finish, so that a rerun skips them.
-            failures[shard.file] = error
+            return await read(shard)
+        except Exception as error:
+            return error
 
-    async with anyio.create_task_group() as tasks:
-        for shard in plan.shards:
-            tasks.start_soon(read, shard)
-    if failures:
-        raise failures[min(failures)]
-    return results
-
-
-def _unobserved(_: int) -> None:
-    pass
+    outcomes = await map_at_once(attempt, plan.shards, len(plan.shards))
+    if errors := [outcome for outcome in outcomes if isinstance(outcome, Exception)]:
+        raise as_one(errors)
+    return [outcome for outcome in outcomes if isinstance(outcome, ShardResult)]

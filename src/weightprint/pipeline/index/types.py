@@ -9,7 +9,7 @@ from weightprint.formats.checkpoint.peft import Update
 from weightprint.formats.model import Shard
 from weightprint.sources.base import File, Source
 from weightprint.sources.spec import public_form
-from weightprint.store.naming import NameRequest
+from weightprint.store.naming import NameRequest, is_storable
 from weightprint.store.records import CatalogueEntry, IndexOptions
 
 
@@ -39,6 +39,13 @@ class IndexRequest(IndexOptions):
     @property
     def options(self) -> IndexOptions:
         return IndexOptions(**{f.name: getattr(self, f.name) for f in fields(IndexOptions)})
+
+    def name_request(self, source: Source) -> NameRequest:
+        if not is_storable(source.location):
+            raise UsageError(f"The path {source.location!a} is not valid Unicode. Rename it.")
+        return NameRequest(
+            source.location, source.default_name, self.options, self.name, self.force
+        )
 
     def __repr__(self) -> str:
         return f"IndexRequest({public_form(self.source)!r})"

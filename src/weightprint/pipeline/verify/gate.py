@@ -10,16 +10,22 @@ from weightprint.errors import SourceNotFoundError, UsageError, first_few
 from weightprint.formats import encodings
 from weightprint.formats.checkpoint.reader import read_checkpoint
 from weightprint.formats.model import Checkpoint
+from weightprint.lineage import sentences
 from weightprint.lineage.claims import judge
+from weightprint.lineage.evidence import Differences
 from weightprint.lineage.pair.alignment import Alignment, search
+from weightprint.lineage.pair.verdict import count_differences, count_matches
+from weightprint.lineage.rules import classify, judge_kinship
 from weightprint.pipeline.claims import NameResolver
-from weightprint.pipeline.index.steps import IndexRequest, index_model, opened
+from weightprint.pipeline.index.steps import index_model
+from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.lineage import compare_models
-from weightprint.pipeline.resolve import find_model
+from weightprint.pipeline.resolve import find_model, opened
 from weightprint.pipeline.session import Session, wait_for
-from weightprint.pipeline.verify.values import OpenModel, ValueCheck, check_values
 from weightprint.results import Kind, Pair, Verification
 from weightprint.sources.base import Source
+
+from .values import OpenModel, ValueCheck, check_values
 
 log = logging.getLogger(__name__)
 
@@ -96,12 +102,10 @@ def _against(
         raise UsageError(f"{model.name} is given as its own base. Give its parent with --base.")
     pair = compare_models(session.store, base.name, model.name)
     reasons: list[str] = []
-    values_fit = True
-    if exact and pair.verdict == "related":
-        values_fit, kind, reasons = wait_for(lambda: _check_exactly(session, base, model, pair))
-        hidden = pair.smallest_visible_change if kind == "quantized" else None
-        evidence = (pair.evidence[0], *reasons)  # What the sketches said of the kind is outdone.
-        pair = replace(pair, kind=kind, smallest_visible_change=hidden, evidence=evidence)
+    is_checked = exact and pair.verdict == "related"
+    if is_checked:
+        pair, reasons = wait_for(lambda: _check_exactly(session, base, model, pair))
+    values_fit = not is_checked or pair.kind in ("identical", "quantized")
     claim = judge(model.name, base.name, pair, relation)
     ok = claim.status == "confirmed" and (pair.kind == expect if expect else values_fit)
     if expect and pair.verdict == "related":
@@ -112,15 +116,20 @@ def _against(
 
 async def _check_exactly(
     session: Session, base: _Subject, model: _Subject, pair: Pair
-) -> tuple[bool, Kind | None, list[str]]:
-    """Whether every value passed, the kind in that light, and why."""
+) -> tuple[Pair, list[str]]:
+    """The pair with the kind that every value shows, and why."""
     store, credentials = session.store, session.credentials
-    aligned = Alignment.complete(
-        search(store.fingerprint(base.name), store.fingerprint(model.name))
-    )
+    if base.source is None or model.source is None:
+        raise UsageError(
+            "--exact reads the weights, and only a fingerprint of "
+            f"{(model if base.source else base).name} is left. Give the path or URL of its files."
+        )
+    matching = search(store.fingerprint(base.name), store.fingerprint(model.name))
+    matches = count_matches(matching)
+    aligned = Alignment.complete(matching)
     async with (
-        opened(store, _source_of(base), credentials) as base_files,
-        opened(store, _source_of(model), credentials) as model_files,
+        opened(store, base.source, credentials) as base_files,
+        opened(store, model.source, credentials) as model_files,
     ):
         (original, before), (copy, after) = await _read(base_files), await _read(model_files)
         total = sum(matrix.stored_bytes for matrix in after.matrices)
@@ -129,26 +138,25 @@ async def _check_exactly(
         for files, checkpoint in ((base_files, before), (model_files, after)):
             for name in checkpoint.files:
                 await (await files.open(name)).ensure_unchanged()
-    edits, doubts = list(_edits(check, copy)), list(_doubts(check, copy, before, after))
-    if moved := [change for change in pair.changes if change != "renamed"]:
-        edits.append(f"The weights are not all in place: {', '.join(moved)}.")
-    if edits or doubts:
-        kind: Kind | None = "modified" if edits or pair.kind == "modified" else None
-        return False, kind, [*edits, *doubts]
-    tallies = check.tallies.values()
-    count = sum(tally.checked for tally in tallies)
-    if any(tally.unequal for tally in tallies):
-        return True, "quantized", [f"All {count:,} values lie within a rounding of the base's."]
-    return True, "identical", [f"All {count:,} values equal the base's."]
-
-
-def _source_of(subject: _Subject) -> str:
-    if subject.source is None:
-        raise UsageError(
-            f"--exact reads the weights, and only a fingerprint of {subject.name} is left. "
-            "Give the path or URL of its files."
-        )
-    return subject.source
+    edited = [name for name, excuse in _caveats(check, copy).items() if not excuse]
+    doubts, sketched = list(_doubts(check, copy, before, after)), count_differences(aligned)
+    # Where not every value could be checked, what the sketches show still stands.
+    found = replace(sketched, changed=tuple(edited) or sketched.changed, is_complete=False)
+    if not doubts:
+        rounded = sum(bool(tally.unequal) for tally in check.tallies.values())
+        found = Differences(changed=tuple(edited), rounded=rounded, is_in_place=found.is_in_place)
+    kind, rule = classify(found)
+    count = sum(tally.checked for tally in check.tallies.values())
+    summaries = {
+        "rearranged": [sentences.kind(found, rule)],
+        "rounded": [f"All {count:,} values lie within a rounding of the base's."],
+        "equal": [f"All {count:,} values equal the base's."],
+    }
+    reasons = [*_misfits(check, edited), *doubts, *summaries.get(rule, ())]
+    kinship = sentences.kinship(matches, judge_kinship(matches).rule, (pair.a, pair.b))
+    hidden = pair.smallest_visible_change if kind == "quantized" else None
+    pair = replace(pair, kind=kind, smallest_visible_change=hidden, evidence=(kinship, *reasons))
+    return pair, reasons
 
 
 async def _read(source: Source) -> tuple[OpenModel, Checkpoint]:
@@ -182,11 +190,6 @@ def _misfits(check: ValueCheck, names: Sequence[str]) -> Iterator[str]:
         )
     if rest := names[LISTED_TENSORS:]:
         yield f"So do values in {len(rest)} more tensors."
-
-
-def _edits(check: ValueCheck, copy: OpenModel) -> Iterator[str]:
-    """Differences that nothing but a change explains."""
-    return _misfits(check, [name for name, why in _caveats(check, copy).items() if not why])
 
 
 def _doubts(check: ValueCheck, copy: OpenModel, *checkpoints: Checkpoint) -> Iterator[str]:

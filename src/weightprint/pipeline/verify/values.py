@@ -9,14 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weightprint.formats import encodings
-from weightprint.formats.encodings.base import Bounds, Floats
-from weightprint.formats.encodings.rows import (
-    Indices,
-    as_slice,
-    gather,
-    read_buffers,
-    stored_indices,
-)
+from weightprint.formats.encodings.base import Bounds, Floats, Indices
+from weightprint.formats.encodings.rows import as_slice, gather, read_buffers, stored_indices
 from weightprint.formats.model import Matrix
 from weightprint.lineage.match.links import Link, Piece
 from weightprint.sources.base import Source

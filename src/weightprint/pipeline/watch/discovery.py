@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from weightprint.formats.checkpoint import weight_sets as sets
 from weightprint.formats.checkpoint.files import PIPELINE_INDEX
-from weightprint.pipeline.watch.watch_list import WatchList
 from weightprint.sources.base import Source
 from weightprint.sources.folders import FolderSource
 from weightprint.sources.spec import first_part
+
+from .watch_list import WatchList
 
 # Enough for team/project/run/trial/checkpoints/checkpoint-500/adapter.
 DEPTH = 8
@@ -60,8 +61,8 @@ def _at(top: str, name: str) -> str:
 def _models(files: Sequence[str], is_export: bool) -> Iterator[tuple[str, ...]]:
     """For each model in one folder, the names that stand for it. "" is the folder itself."""
     candidates = sets.weight_sets(filter(sets.is_weights, files))
-    ggufs = [each for each in candidates if each.name.lower().endswith(".gguf")]
-    others = [each for each in candidates if each not in ggufs]
+    standalone = [each for each in candidates if each.is_standalone]
+    others = [each for each in candidates if each not in standalone]
     described = "config.json" in files or "adapter_config.json" in files
     if PIPELINE_INDEX in files:
         yield "", PIPELINE_INDEX
@@ -70,6 +71,6 @@ def _models(files: Sequence[str], is_export: bool) -> Iterator[tuple[str, ...]]:
     elif not candidates and described and not is_export and any(map(sets.is_foreign, files)):
         yield ("",)  # Pickle or ONNX alone: better to fail with the advice than to go unseen.
     else:
-        ggufs += others
-    for each in ggufs:
+        standalone += others
+    for each in standalone:
         yield (each.name, "") if len(candidates) == 1 else (each.name,)

@@ -1,4 +1,4 @@
-"""Keeping the catalogue current: what to recheck, and what became of each source."""
+"""What to recheck, whether each source has changed, and what became of it."""
 
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -11,27 +11,24 @@ from anyio import sleep
 from anyio.to_thread import run_sync
 
 from weightprint.errors import SourceChangedError, SourceNotFoundError, WeightprintError
-from weightprint.formats.checkpoint.files import PIPELINE_INDEX, PROBED_NAMES
+from weightprint.formats.checkpoint.files import PIPELINE_INDEX, probed_names
 from weightprint.formats.checkpoint.side_files import open_if_present
 from weightprint.formats.checkpoint.weight_sets import all_parts, is_foreign, is_weights
 from weightprint.pipeline.index.commit import merge_source
-from weightprint.pipeline.index.plan import plan_source
 from weightprint.pipeline.index.shard import is_finished, read_shard
-from weightprint.pipeline.index.steps import IndexRequest, index_model, opened
+from weightprint.pipeline.index.steps import index_model, plan_opened
+from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.lineage import record_lineage
-from weightprint.pipeline.watch.discovery import Found, find_models
-from weightprint.pipeline.watch.watch_list import WatchList, read_watch_list
+from weightprint.pipeline.resolve import opened
 from weightprint.results import Model
 from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
-from weightprint.sources.spec import (
-    first_part,
-    parse_hub_id,
-    public_form,
-    scheme_of,
-)
+from weightprint.sources.spec import first_part, parse_hub_id, public_form, scheme_of
 from weightprint.store.records import CatalogueEntry
 from weightprint.store.store import Store
+
+from .discovery import Found, find_models
+from .watch_list import WatchList, read_watch_list
 
 Status = Literal["new", "changed", "unchanged", "vanished", "writing", "failed"]
 Indexer = Callable[[IndexRequest], Awaitable[Model]]
@@ -198,7 +195,7 @@ async def _weight_files(source: Source) -> list[str]:
             return all_parts(source.selected)
     if names := await source.names():
         return [n for n in names if is_weights(n) or is_foreign(n) or n == source.selected]
-    for name in (*PROBED_NAMES, PIPELINE_INDEX):
+    for name in (*probed_names(), PIPELINE_INDEX):
         if await open_if_present(source, name):
             return [name]
     return []
@@ -212,7 +209,7 @@ async def confirm_unchanged(
     if known is None or request.force:
         return None
     async with opened(store, request.source, credentials) as source:
-        plan = await plan_source(store, source, request, credentials)
+        plan = await plan_opened(store, source, request, credentials)
         if await run_sync(lambda: any(s.reread or not is_finished(store, s) for s in plan.shards)):
             return None
         # Finished shards may still add up to another model: one fewer, or those of a killed run.

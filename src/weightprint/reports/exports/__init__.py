@@ -9,26 +9,16 @@ from typing import Literal
 
 from weightprint.errors import MissingExtraError
 from weightprint.reports import graphs
-from weightprint.reports.exports.pedigree import Descent, descents
 from weightprint.reports.families import families
 from weightprint.reports.json import to_json
 from weightprint.reports.wording import printable
 from weightprint.results import Edge, Lineage, Pair
 
+from .pedigree import Descent, descents
+
 Format = Literal["cyclonedx", "openlineage", "mermaid", "dot", "csv", "model-card"]
 
-CSV_COLUMNS = (
-    "a",
-    "b",
-    "verdict",
-    "kind",
-    "changes",
-    "upstream",
-    "similarity",
-    "drift",
-    "edge",
-    "merge_weight",
-)
+CSV_HEADER = "a,b,verdict,kind,changes,upstream,similarity,drift,edge,merge_weight"
 # What a spreadsheet would run as a formula. A tab or a return has been spelled out by then.
 FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 HUB_MODEL = re.compile(r"hf://([^/@]+/[^/@]+)")
@@ -39,11 +29,11 @@ def export(lineage: Lineage, format: Format, model: str | None = None) -> str:
     match format:
         case "cyclonedx":
             with _extra(format):
-                from weightprint.reports.exports.cyclonedx import ml_bom
+                from .cyclonedx import ml_bom
             return ml_bom(lineage)
         case "openlineage":
             with _extra(format):
-                from weightprint.reports.exports.openlineage import event_lines
+                from .openlineage import event_lines
             return event_lines(lineage)
         case "mermaid":
             return graphs.mermaid(families(lineage), highlight=model)
@@ -58,7 +48,7 @@ def export(lineage: Lineage, format: Format, model: str | None = None) -> str:
 def send(lineage: Lineage, url: str) -> int:
     """Post the OpenLineage events, and return how many there were."""
     with _extra("openlineage"):
-        from weightprint.reports.exports.openlineage import send_events
+        from .openlineage import send_events
     return send_events(lineage, url)
 
 
@@ -79,8 +69,8 @@ def _csv(lineage: Lineage) -> str:
     rows += [{"a": model.name} for model in lineage.models if model.name not in listed]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    text.write(",".join(CSV_COLUMNS) + "\n")
-    writer.writerows([_cell(row.get(column)) for column in CSV_COLUMNS] for row in rows)
+    text.write(CSV_HEADER + "\n")
+    writer.writerows([_cell(row.get(column)) for column in CSV_HEADER.split(",")] for row in rows)
     return text.getvalue()
 
 

@@ -8,9 +8,10 @@ from cyclonedx.model.bom import Bom
 from cyclonedx.model.component import Component, ComponentType, Pedigree
 from cyclonedx.output.json import JsonV1Dot6
 
-from weightprint.reports.exports.pedigree import Descent, descents
 from weightprint.reports.families import FamilyLink
 from weightprint.results import Lineage
+
+from .pedigree import Descent, descents
 
 MODEL = ComponentType.MACHINE_LEARNING_MODEL
 

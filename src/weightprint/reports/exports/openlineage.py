@@ -17,9 +17,10 @@ from openlineage.client.serde import Serde
 from openlineage.client.transport.http import HttpConfig, HttpTransport
 
 from weightprint.errors import SourceError, UsageError
-from weightprint.reports.exports.pedigree import Descent, descents
 from weightprint.results import Lineage
 from weightprint.sources.spec import public_form, scheme_of
+
+from .pedigree import Descent, descents
 
 NAMESPACE = "weightprint"
 PRODUCER = f"urn:weightprint:{version('prefect-weightprint')}"

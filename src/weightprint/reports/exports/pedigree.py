@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from weightprint.grouping import grouped
 from weightprint.reports.families import FamilyLink, families
 from weightprint.results import Claim, Lineage, Model
 
@@ -37,27 +38,20 @@ def descents(lineage: Lineage) -> dict[str, Descent]:
 
     Where the weights give none, it is what the model's own card names, if the weights confirm it.
     """
-    incoming, claims = defaultdict(list), defaultdict(list)
+    incoming = defaultdict(list)
+    claims = defaultdict(list, grouped(lineage.claims, lambda claim: claim.model))
     for link in (link for family in families(lineage) for link in family.links):
         incoming[link.end].append(link)
         if link.style == "undirected":
             incoming[link.start].append(replace(link, start=link.end, end=link.start))
-    for claim in lineage.claims:
-        claims[claim.model].append(claim)
     pairs = {frozenset((pair.a, pair.b)): pair for pair in lineage.pairs}
 
     def descent(model: Model) -> Descent:
         name = model.name
+        claimed = (claim.parent for claim in claims[name] if claim.status == "confirmed")
         parents = [link for link in incoming[name] if link.style == "direct"] or [
-            FamilyLink(
-                claim.parent,
-                name,
-                "direct",
-                pairs.get(frozenset((claim.parent, name))),
-                reason=CLAIMED,
-            )
-            for claim in claims[name]
-            if claim.status == "confirmed"
+            FamilyLink(parent, name, "direct", pairs.get(frozenset((parent, name))), reason=CLAIMED)
+            for parent in claimed
         ]
         named = {link.start for link in parents}
         relatives = (link for link in incoming[name] if link.start not in named)

@@ -4,10 +4,12 @@ import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
+from itertools import accumulate, count
 
-import graphlay
 from rich.cells import cell_len
 
+from weightprint.grouping import grouped
 from weightprint.reports.families import Family, FamilyLink
 from weightprint.reports.wording import printable
 
@@ -20,10 +22,7 @@ COLUMN_GAP = 40
 MARGIN = 16
 LONGEST_NAME = 28
 LONGEST_LABEL = 24
-# The layered method's time grows with the cube of one model's children. A tidy tree's is linear.
-MOST_LAYERED_LINKS = 80
 
-Point = tuple[float, float]
 Arc = tuple[int, int]
 
 
@@ -68,77 +67,52 @@ def draw(family: Family) -> Drawing:
         texts.append(textwrap.wrap(link.label, LONGEST_LABEL, max_lines=3, placeholder=" ..."))
 
     widths = [round(max(map(cell_len, t), default=0) * CHARACTER) + 2 * PADDING for t in texts]
-    arrange = _layered if len(halves) <= MOST_LAYERED_LINKS else _tidy_tree
-    layout, routed = arrange(widths, halves)
-    low, high = layout.bounds["min"], layout.bounds["max"]
-
-    def on_page(point: dict[str, float]) -> Point:
-        return point["x"] - low["x"] + MARGIN, point["y"] - low["y"] + MARGIN
-
-    centres = (on_page(node["center"]) for node in layout.nodes)
-    boxes = [
-        Box(round(x - width / 2), round(y), width, lines)
-        for (x, y), width, lines in zip(centres, widths, texts, strict=True)
-    ]
-    routes = dict(zip(routed, layout.edges, strict=True))
-
-    def path(arc: Arc) -> str:
-        if arc not in routes:
-            return _curve(boxes[arc[0]], boxes[arc[1]])
-        return "M" + "L".join(f"{x:.0f} {y:.0f}" for x, y in map(on_page, routes[arc]["points"]))
-
-    right, bottom = on_page(high)
-    return Drawing(
-        width=round(right) + MARGIN,
-        height=round(bottom) + MARGIN,
-        nodes={name: boxes[place] for name, place in number.items()},
-        lines=tuple(
-            Line(link, boxes[forth[0]], (path(back), path(forth)))
-            for link, (back, forth) in zip(family.links, halves, strict=True)
-        ),
-    )
-
-
-def _layered(
-    widths: Sequence[int], halves: Sequence[tuple[Arc, Arc]]
-) -> tuple[graphlay.Layout, list[Arc]]:
-    """Sugiyama's method, which routes every arc round the boxes."""
     arcs = [arc for pair in halves for arc in pair]
-    options = {
-        "spacing": {"layer_gap": COLUMN_GAP, "node_gap": ROW_GAP},
-        "coords": {"placement": "brandes_koepf", "branch_style": "symmetric"},
-        "routing": {"merge_edges": "forks", "centre_ports": "all"},
-    }
-    return graphlay.layout(_graph(widths, arcs), options=options), arcs
+    columns, rows = _columns(len(texts), arcs), _rows(len(texts), halves)
+    widest = {columns[vertex]: width for width, vertex in sorted(zip(widths, count()))}
+    lefts = list(accumulate((widest[n] + COLUMN_GAP for n in sorted(widest)), initial=MARGIN))
+    boxes = [
+        Box(lefts[column], round(MARGIN + HEIGHT / 2 + row * (HEIGHT + ROW_GAP)), width, lines)
+        for column, row, width, lines in zip(columns, rows, widths, texts, strict=True)
+    ]
+    lines = (
+        Line(link, boxes[forth[0]], (_curve(boxes, back), _curve(boxes, forth)))
+        for link, (back, forth) in zip(family.links, halves, strict=True)
+    )
+    size = lefts[-1] - COLUMN_GAP + MARGIN, max(box.y for box in boxes) + HEIGHT // 2 + MARGIN
+    return Drawing(*size, dict(zip(family.members, boxes, strict=False)), tuple(lines))
 
 
-def _tidy_tree(
-    widths: Sequence[int], halves: Sequence[tuple[Arc, Arc]]
-) -> tuple[graphlay.Layout, list[Arc]]:
-    """Routes one arc into each vertex, from a parent if it has one."""
+def _columns(vertices: int, arcs: Sequence[Arc]) -> list[int]:
+    """Longest-path layering: each vertex stands one column right of all that lead to it."""
+    before: dict[int, list[int]] = {vertex: [] for vertex in range(vertices)}
+    for start, end in arcs:
+        before[end].append(start)
+    columns = [0] * vertices
+    for vertex in TopologicalSorter(before).static_order():
+        columns[vertex] = max((columns[start] + 1 for start in before[vertex]), default=0)
+    return columns
+
+
+def _rows(vertices: int, halves: Sequence[tuple[Arc, Arc]]) -> list[float]:
+    """A tidy tree: each leaf has a row of its own, and a vertex is centred on its children."""
     # Labels are numbered after models, so an undirected link's first half runs to a lower number.
     directed_last = sorted(halves, key=lambda pair: pair[0][0] < pair[0][1])
-    arcs = list({arc[1]: arc for pair in directed_last for arc in pair}.values())
-    options = {
-        "direction": "leftright",
-        "row_gap": COLUMN_GAP,
-        "sibling_gap": ROW_GAP,
-        "subtree_gap": ROW_GAP,
-    }
-    return graphlay.layout_tree(_graph(widths, arcs), options=options), arcs
+    parents = {end: start for pair in directed_last for start, end in pair}
+    children = grouped(sorted(parents), parents.__getitem__)
+    waiting, order = [v for v in reversed(range(vertices)) if v not in parents], []
+    while waiting:
+        order.append(vertex := waiting.pop())
+        waiting += reversed(children.get(vertex, []))
+    rows: dict[int, float] = dict(zip((v for v in order if v not in children), count()))
+    for vertex in (v for v in reversed(order) if v in children):
+        rows[vertex] = (rows[children[vertex][0]] + rows[children[vertex][-1]]) / 2
+    return [rows[vertex] for vertex in range(vertices)]
 
 
-def _graph(widths: Sequence[int], arcs: Sequence[Arc]) -> graphlay.Graph:
-    graph = graphlay.Graph()
-    for width in widths:
-        graph.node(width=width, height=HEIGHT)
-    for arc in arcs:
-        graph.edge(*arc)
-    return graph
-
-
-def _curve(here: Box, there: Box) -> str:
+def _curve(boxes: Sequence[Box], arc: Arc) -> str:
     """Leaves one box to the right, and enters the other from the left."""
+    here, there = boxes[arc[0]], boxes[arc[1]]
     start, end = here.x + here.width, there.x
     handles = f"{start + COLUMN_GAP} {here.y} {end - COLUMN_GAP} {there.y}"
     return f"M{start} {here.y}C{handles} {end} {there.y}"

@@ -15,8 +15,9 @@ from matplotlib.figure import Figure
 from weightprint.reports import plots, wording
 from weightprint.reports.drift_grid import drift_grid, head_drift
 from weightprint.reports.families import families, worst_first
-from weightprint.reports.html.layout import draw
 from weightprint.results import Claim, Lineage, Model, Pair
+
+from .layout import draw
 
 INKS = {"light": "#1c2430", "dark": "#dfe5ee"}
 

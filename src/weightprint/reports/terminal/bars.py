@@ -12,17 +12,8 @@ from weightprint.reports.wording import figure, printable, projection_label
 BLOCKS = "·▁▂▃▄▅▆▇█"
 DIGITS = ".12345678"
 # Steps of viridis, less its ends, which vanish on a dark or a light terminal.
-COLOURS = (
-    "dim",
-    "#46589c",
-    "#39739d",
-    "#2a8a9b",
-    "#1f9e89",
-    "#35b779",
-    "#6ccd5a",
-    "#a5cf28",
-    "#d8c919",
-)
+COLOURS = ["dim", "#46589c", "#39739d", "#2a8a9b", "#1f9e89"]
+COLOURS += ["#35b779", "#6ccd5a", "#a5cf28", "#d8c919"]
 LABEL_WIDTH = 10
 MOST_STACKS = 4
 MOST_PROJECTIONS = 9

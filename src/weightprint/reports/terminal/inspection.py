@@ -1,7 +1,6 @@
 """An inspection in the terminal: the tensors, then the totals."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
@@ -9,8 +8,10 @@ from rich.filesize import decimal
 
 from weightprint.errors import first_few
 from weightprint.formats.inspection import InspectedTensor, Inspection
-from weightprint.reports.terminal.views import safe, table
+from weightprint.grouping import grouped
 from weightprint.reports.wording import counted, magnitude
+
+from .views import safe, table
 
 UNFOLDED_TENSORS = 50  # about a tall screen
 
@@ -34,9 +35,7 @@ def inspection_view(found: Inspection, every: bool = False) -> RenderableType:
 
 
 def _alike(tensors: Sequence[InspectedTensor]) -> list[list[InspectedTensor]]:
-    groups = defaultdict(list)
-    for tensor in tensors:
-        groups[re.sub(r"\b\d+\b", "", tensor.name), tensor.dtype, tensor.shape].append(tensor)
+    groups = grouped(tensors, lambda t: (re.sub(r"\b\d+\b", "", t.name), t.dtype, t.shape))
     return list(groups.values())
 
 
@@ -45,11 +44,10 @@ def _totals(found: Inspection) -> Iterator[str]:
     yield f"{found.source}{f' ({kind})' if kind else ''}, in {counted(len(found.files), 'file')}"
     if found.claimed_parents:
         yield f"Claims to descend from {first_few(found.claimed_parents)}"
-    by_reason = defaultdict(list)
-    for entry in found.skipped:
-        by_reason[entry.reason].append(entry.name)
-    for reason, names in list(by_reason.items())[:UNFOLDED_TENSORS]:
-        yield f"Skipped {first_few(names)}: {reason}"
+    for reason, entries in list(grouped(found.skipped, lambda s: s.reason).items())[
+        :UNFOLDED_TENSORS
+    ]:
+        yield f"Skipped {first_few(entry.name for entry in entries)}: {reason}"
     dtypes = ", ".join(f"{count:,} {dtype}" for dtype, count in found.dtypes.items())
     tensors = counted(len(found.tensors), "tensor")
     yield f"{tensors} ({dtypes}), {magnitude(found.parameters)} weights"

@@ -11,12 +11,14 @@ from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
 
+from weightprint.grouping import grouped
 from weightprint.reports import wording
 from weightprint.reports.drift_grid import drift_grid
 from weightprint.reports.families import Family, FamilyLink, families
-from weightprint.reports.terminal.bars import heat_lines
 from weightprint.reports.wording import cosine, counted, figure, percent
 from weightprint.results import Claim, Diff, Identification, Lineage, Merge, Model, Pair
+
+from .bars import heat_lines
 
 # A screen of 24 lines, less one for the next prompt.
 SCREEN_LINES = 23
@@ -60,9 +62,7 @@ def pair_view(pair: Pair) -> RenderableType:
 
 def lineage_view(lineage: Lineage) -> RenderableType:
     """Each family as a tree, then the models with no relative."""
-    claims = defaultdict(list)
-    for claim in lineage.claims:
-        claims[claim.model].append(claim)
+    claims = defaultdict(list, grouped(lineage.claims, lambda claim: claim.model))
     found = families(lineage)
     views: list[RenderableType] = [_tree(f, claims) for f in found if f.links]
     if alone := [family.members[0] for family in found if not family.links]:

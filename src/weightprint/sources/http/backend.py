@@ -8,12 +8,14 @@ time than fingerprinting it. asyncio's streams gather whatever has arrived in on
 
 import asyncio
 import ssl
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.request import getproxies, proxy_bypass
 
 import anyio
 import httpcore
+import httpx
 
 PIECE_BYTES = 1 << 20
 # The pause before the next address is tried, from RFC 8305.
@@ -81,3 +83,61 @@ class BulkBackend(httpcore.AsyncNetworkBackend):
                 host, port, limit=PIECE_BYTES // 2, happy_eyeballs_delay=HAPPY_EYEBALLS_DELAY
             )
         return _Stream(reader, writer)
+
+
+@contextmanager
+def _as_httpx_errors() -> Iterator[None]:
+    """The two libraries give their errors the same names."""
+    try:
+        yield
+    except Exception as error:
+        if not type(error).__module__.startswith("httpcore"):
+            raise
+        raise getattr(httpx, type(error).__name__, httpx.TransportError)(str(error)) from error
+
+
+class _Body(httpx.AsyncByteStream):
+    def __init__(self, response: httpcore.Response) -> None:
+        self._response = response
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with _as_httpx_errors():
+            async for piece in self._response.aiter_stream():
+                yield piece
+
+    async def aclose(self) -> None:
+        await self._response.aclose()
+
+
+class BulkTransport(httpx.AsyncBaseTransport):
+    """httpx's own transport takes no backend. It serves the requests that go through a proxy."""
+
+    def __init__(self, tls: ssl.SSLContext, connections: int) -> None:
+        self._tls, self._proxies = tls, getproxies()
+        self._proxied: dict[str, httpx.AsyncHTTPTransport] = {}
+        self._pool = httpcore.AsyncConnectionPool(
+            tls, max_connections=connections, keepalive_expiry=5, network_backend=BulkBackend()
+        )
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        url = request.url
+        proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
+        if proxy and not proxy_bypass(url.netloc.decode()):
+            if proxy not in self._proxied:
+                address = proxy if "://" in proxy else f"http://{proxy}"
+                self._proxied[proxy] = httpx.AsyncHTTPTransport(self._tls, proxy=address)
+            return await self._proxied[proxy].handle_async_request(request)
+        target = httpcore.URL(
+            scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
+        )
+        sent = httpcore.Request(
+            request.method, target, headers=request.headers.raw, extensions=request.extensions
+        )
+        with _as_httpx_errors():
+            response = await self._pool.handle_async_request(sent)
+        return httpx.Response(response.status, headers=response.headers, stream=_Body(response))
+
+    async def aclose(self) -> None:
+        await self._pool.aclose()
+        for transport in self._proxied.values():
+            await transport.aclose()

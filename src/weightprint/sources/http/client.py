@@ -17,8 +17,9 @@ from anyio.lowlevel import RunVar
 
 from weightprint.errors import AccessDeniedError, SourceError, SourceNotFoundError, UsageError
 from weightprint.sources import retries
-from weightprint.sources.http.backend import BulkBackend
 from weightprint.sources.retries import RetryableError, RetryPolicy
+
+from .backend import BulkTransport
 
 MAX_REDIRECTS = 20
 # Handshakes are quick even where the first byte is slow.
@@ -52,13 +53,10 @@ class Pool:
     """The connections of one event loop, which all its open sources share."""
 
     def __init__(self, connections: int) -> None:
+        headers = {"Accept-Encoding": "identity", "User-Agent": "weightprint"}
         self.client = httpx.AsyncClient(
-            verify=_tls(),
-            headers={"Accept-Encoding": "identity", "User-Agent": "weightprint"},
-            limits=httpx.Limits(max_connections=connections, max_keepalive_connections=connections),
+            headers=headers, transport=BulkTransport(_tls(), connections)
         )
-        # httpx has no argument for this. Requests through a proxy keep its own backend.
-        self.client._transport._pool._network_backend = BulkBackend()  # type: ignore[attr-defined]
         self.slots = anyio.Semaphore(connections)
         self.quiet_until: dict[Origin, float] = {}
         self.users = 0

@@ -9,8 +9,9 @@ import httpx
 
 from weightprint.errors import SourceError
 from weightprint.sources.base import File
-from weightprint.sources.http.client import Transport, answered, refusal
 from weightprint.sources.retries import RetryableError, retry
+
+from .client import Transport, answered, refusal
 
 # Opening asks for a range, since signed URLs refuse HEAD. Every parser starts with these bytes.
 PROBE_BYTES = 8
@@ -19,7 +20,7 @@ TEXT_PROBE_BYTES = 64 * 2**10
 TEXT_ENDINGS = (".json", ".md")
 # Room for any index, config or tokenizer from a server that cannot send ranges.
 MAX_WHOLE_BYTES = 32 * 2**20
-# With no ETag and no date, the ends of the first reads are read again to detect a change.
+# With no ETag and no date, a change is detected by reading some bytes again: the "witnesses".
 WITNESSES, WITNESS_BYTES = 3, 256
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+)")

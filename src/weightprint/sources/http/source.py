@@ -18,22 +18,16 @@ from weightprint.errors import (
 from weightprint.settings import Settings
 from weightprint.sources.base import File, Source
 from weightprint.sources.credentials import Credentials
-from weightprint.sources.http.client import Transport, origin, shared_pool
-from weightprint.sources.http.file import PROBE_BYTES, TEXT_ENDINGS, HttpFile
 from weightprint.sources.spec import first_part, names_a_file, public_form, suggest_name
+
+from .client import Transport, origin, shared_pool
+from .file import PROBE_BYTES, TEXT_ENDINGS, HttpFile
 
 # What planning will ask for in turn. Asking at once saves as many round trips.
 _USUAL_FILES = (
-    "config.json",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model_index.json",
-    "adapter_config.json",
-    "model.gguf",
-    "README.md",
-    "tokenizer.json",
-    "vocab.json",
-    "vocab.txt",
+    *("config.json", "model.safetensors", "model.safetensors.index.json", "model_index.json"),
+    *("adapter_config.json", "model.gguf", "README.md"),
+    *("tokenizer.json", "vocab.json", "vocab.txt"),
 )
 
 

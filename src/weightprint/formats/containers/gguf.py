@@ -1,0 +1,72 @@
+"""GGUF, the format of llama.cpp: a model with its config and vocabulary, perhaps split in parts."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from weightprint.errors import FormatError, first_few
+from weightprint.formats import metadata
+from weightprint.formats.limits import quoted
+from weightprint.formats.matrices import plain_matrices
+from weightprint.formats.model import Header, Span
+from weightprint.sources.base import File, Source
+
+from .base import Config, Container, Tensors, Weights
+from .gguf_header import MAGIC, read_gguf_header
+from .llama_cpp import Converter, scaled_apart
+
+# Beside a quantization's label, `imatrix` only says how the weights were rounded.
+_SIDECAR = re.compile(r"(?i)(^|[-_.])mmproj|^mtp-|^(?!.*q\d_)(.*[-_.])?imatrix")
+
+
+class Gguf(Container):
+    name = "GGUF"
+    suffixes = (".gguf",)
+    is_standalone = True
+
+    def recognizes(self, start: bytes) -> bool:
+        return start.startswith(MAGIC)
+
+    async def read_header(self, file: File, name: str, start: bytes) -> Header:
+        return await read_gguf_header(file, name)
+
+    def holds_weights(self, file_name: str) -> bool:
+        return not _SIDECAR.search(file_name)
+
+    def check_shards(self, location: str, files: Sequence[str], headers: Sequence[Header]) -> None:
+        for number, (name, header) in enumerate(zip(files, headers, strict=True)):
+            count = header.metadata.get("split.count") or 1  # a merged file keeps a count of 0
+            part = header.metadata.get("split.no", 0)
+            if count != len(files) or (count != 1 and part != number):
+                raise FormatError(
+                    f"{location}: {name} has split.no {quoted(part)} and split.count "
+                    f"{quoted(count)}, but by its name it is part {number + 1} of {len(files)}. "
+                    "Keep all the parts of one split GGUF together, with their names "
+                    "(NAME-00001-of-00003.gguf)."
+                )
+        found = sum(len(header.tensors) for header in headers)
+        for header in headers if len(headers) > 1 else ():
+            if (promised := header.metadata.get("split.tensors.count", found)) != found:
+                raise FormatError(
+                    f"{location}: split.tensors.count promises {quoted(promised)} tensors, but "
+                    f"the parts hold {found}. They may come from different splits: download them "
+                    "again."
+                )
+
+    async def read_weights(self, source: Source, tensors: Tensors, config: Config) -> Weights:
+        hints, converter = metadata.from_gguf(config), Converter(config)
+        if config.get("general.type") == "adapter":
+            bases = first_few(hints.claimed_parents) or "another model"
+            raise FormatError(
+                f"{source.location}: this is a GGUF LoRA adapter for {bases}, not a model. Give "
+                "the PEFT folder that it was made from, or merge it with llama-export-lora."
+            )
+        undecodable = {entry.name: entry for entry in scaled_apart(tensors)}
+        rest = (tensor for name, tensor in tensors.items() if name not in undecodable)
+        plain, skipped = plain_matrices(source.location, rest)
+        matrices, skipped = list(map(converter.undo, plain)), [*undecodable.values(), *skipped]
+        tokens = span if isinstance(span := config.get("tokenizer.ggml.tokens"), Span) else None
+        return Weights(matrices, skipped, hints, converter.warnings(tensors), tokens)
+
+    def tied_head(self, names: Collection[str], config: Config) -> tuple[dict[str, str], list[str]]:
+        embedding = metadata.headless_embedding(names)
+        return {"output.weight": embedding} if embedding else {}, []

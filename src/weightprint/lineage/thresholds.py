@@ -1,0 +1,155 @@
+"""Every value that steers a decision in `lineage`, with where it comes from.
+
+Limits on time and memory stand beside the code that they bound. How far a storage type rounds is
+that type's own knowledge: see `formats.encodings`.
+"""
+
+# Whether two matrices match
+
+MATCH_Z = 7.0
+"""The least z-score of a match. A normal variable exceeds it about once in 10¹² tries."""
+MIN_LINES = 8
+"""A matrix with fewer rows or columns cannot reach `MATCH_Z`."""
+CLOSE_SIMHASH = 40
+"""Of 256 bits, how many may differ: a cosine of about 0.88, and 11 deviations from chance."""
+PROBE_Z = 4.0
+"""The z-score at which a matrix's first lines nominate a partner. All its lines then decide."""
+RIVAL_SHARE = 0.5
+"""A second match of one tensor is a copy if its cosine is this share of the first's.
+Neighbouring layers of one model correlate too, but far more weakly."""
+STRAY_SHARE = 0.3
+"""A match with less than this share of the median cosine is such a neighbouring layer."""
+ALIKE = 0.7
+"""The least cosine at which two leftover vectors are paired."""
+
+# Tables that any model can compute, and that therefore show no kinship
+
+SMOOTH = 0.5
+"""Neighbouring lines correlate near 1 in masks and position tables, near 0 in learned matrices."""
+SPIKE_SHARE, SPIKE_KURTOSIS = 0.25, 10
+"""A row with one spike has a kurtosis equal to its length. This share of that, and at least this
+kurtosis, makes a matrix a candidate for a one-hot table."""
+EMPTY_BIN = 0.05
+"""It is one if its median bin holds less than this of a row's norm. A dense row gives 0.17."""
+FLAT_KURTOSIS = 1.7
+"""Sine tables have 1.5 and Hadamard matrices 1; a uniform initialisation already has 1.8."""
+EVEN = 0.97
+"""The rows of such a table have one norm: the lower quartile is this share of the upper."""
+
+# Lines that were permuted or negated
+
+LIKE_GRAM = 0.35
+"""The cosine between two Gram matrices that nominates a partner: four deviations above chance.
+A third of a matrix's lines, picked out, still gives 0.58."""
+FALSE_HITS = 0.01
+"""The share of a stranger's lines that may find a near twin by chance."""
+IN_PLACE = 0.7
+"""The cosine at which two lines correspond. Unrelated sketches reach it once in 400 times."""
+SETTLED = 0.97
+"""Matrices and lines with a higher cosine are not searched further."""
+MOVED_SHARE, MOVED_LINES = 0.05, 5
+"""Fewer moved or negated lines than these are edits, and are reported as changed rows."""
+
+# Matrices that only their norms can match
+
+PROFILE_LINES = 32
+"""A shorter run of norms can agree by chance."""
+PROFILE_MARGIN = 0.3
+"""How far the correlation must stand above that at any other offset. Queries and keys repeat
+a pattern in every head, in strangers too, and that correlates at every offset of a head."""
+SAME_GRAM = 0.45
+"""The cosine between Gram matrices that confirms such a match: five deviations above chance."""
+SAME_ORDER = 0.6
+"""Norms in the same order correlate above 0.9 after a fine-tune, and near 0 when rotated."""
+SAME_NORMS, OTHER_NORMS = 0.02, 0.15
+"""A fine-tune moves the sorted norms by less than the first; factors of 0.5 to 2 by over 0.3."""
+SHUFFLE_GAIN = 10
+"""Norms were permuted if sorting brings them this many times closer."""
+
+# The verdict
+
+SEVERAL = 3
+"""How many distinct matrices prove kinship or a rotation. A table or two can agree by design."""
+LONE_Z = 12.0
+"""One or two matches cast doubt on `unrelated` only when far beyond what strangers reach."""
+LONE_PROFILE = 0.95
+"""The same for norms. The token norms of strangers trained on the same data correlate by 0.8."""
+PROFILE_SHARE, PROFILE_QUORUM = 0.25, (4, 12)
+"""Norms must agree in this share of the matrices, within these bounds. Token and position tables
+have like norms in strangers, and a model has up to three of those."""
+UNREAD_LIMIT = 0.5
+"""With more of a model unread than read, finding nothing shows nothing."""
+PASS_SCORE = 20.0
+"""The score that passes the catalogue's screen. About one stranger in 100,000 reaches it."""
+INVARIANT_FREEDOM = 0.6
+"""The share of an invariant's bits that vary freely: a Gram matrix repeats its main direction."""
+
+# The kind
+
+TYPICAL_TOLERANCE, TYPICAL_OF = 1.1, 4
+"""How far the median of at least this many matrices may exceed an exactly known rounding error.
+Honest Q4_0 to Q8_0 files give 0.86 to 1.03, with an importance matrix too."""
+LINE_TOLERANCE = 3.0
+"""Sixteen bins overstate one line's error threefold less than once in 10²⁰ times."""
+NOISE_DEVIATIONS = 4
+"""Standard errors of the sketches' estimate that are allowed on top of a type's tolerance."""
+ROUNDING_SHARE = 0.25
+"""Rounding shows its whole expected squared error. Under this share of it, none took place."""
+RESOLUTION = 1e-4
+"""Sketches are stored as int16, so equal lines can differ by this share of their norm."""
+SCALED, SCALED_LINES = 0.03, 0.1
+"""A matrix may be rescaled if the norms of this share of its lines moved by over 3%."""
+SCALE_SHARE = 0.35
+"""Undoing a rescaling leaves at most this share of ‖B−A‖²; training leaves over half."""
+LINED_UP = 0.25
+"""Under a disguise, a vector kept its order if ‖b−a‖² is under this share of its variance."""
+VOCABULARY_ASPECT = 0.25
+"""A token table has at least this many rows for each column. A classifier's head has fewer."""
+FAINT_ROW = 0.05
+"""A row's drift is taken against at least this share of the typical norm, so that a nearly
+empty row does not outrank every real change."""
+SCAFFOLD_SHARE = 0.3
+"""The share of shifted rows that the Base17 indexer's reasoning diff calls a change."""
+
+# Changes that go one way
+
+SILENT = 0.25
+"""A layer with a matrix this much smaller than any of its kind passes its input on unchanged."""
+FAMILY_LIKENESS = 0.2
+"""Layers trained together favour the same hidden dimensions: their norms correlate this much."""
+FOREIGN = 0.25
+"""The share of that correlation below which a layer was not trained with the others."""
+FRESH_SCATTER = 0.1
+"""Rows that scatter by less than this share of the usual variance started from one value."""
+MEAN_ROW_Z = 3
+"""Trained embeddings have a mean row that stands this many standard errors from zero."""
+
+# The tree
+
+ORTHOGONAL = 0.1
+"""The share of the shorter path along which two paths may run together. A child's change and its
+parent's give under 0.05. Without their parent, two siblings of equal drift give 0.5."""
+ORTHOGONAL_FAR, FAR_COSINE = 0.25, 0.01
+"""Where one path is many times longer, even this cosine is a share of up to the first."""
+NEAR_ORTHOGONAL = 0.18
+"""Fine-tunes on like data run together by up to 0.35, but hardly in a tenth of their matrices."""
+COLLINEAR = -0.2
+"""Checkpoints of one run keep their heading, and a mixture lies in line with its parents."""
+PLAIN_GROWTH = 2.0
+"""Training adds about ‖change‖² to the squared norm. Over twice that is decay or chance."""
+SURE_GROWTH_Z, FAINT_GROWTH_Z = 2.5, 1.5
+"""The t statistic of norm growth that points an edge; the second where another already leaves."""
+LIKE_GROWTH, FULL_GROWTH = 0.6, 0.85
+"""Shares of the growth on neighbouring edges. A sibling with twice the drift reaches 0.6."""
+
+# Merges
+
+UNEXPLAINED = 0.05
+"""A fit explains a model if it leaves under this share of the squared distance to the nearest
+parent. A parent amid eight children, the likeliest impostor, leaves an eighth."""
+SPLICED_SHARE = 0.9
+"""Parents of a splice differ in this share of matrices: all but an untrained head or table."""
+LEAST_WEIGHT = 0.02
+"""A model with a smaller weight is no parent. BF16's rounding moves a weight about this much."""
+WORTH_FITTING = 0.75
+"""The share of that distance left at which a closer fit is tried. A splice of two leaves half."""

@@ -1,0 +1,114 @@
+"""A container and an encoding that the package knows nothing of work once they are registered."""
+
+import json
+
+import numpy as np
+import pytest
+
+import weightprint
+from tests.support.models import llama, save, tuned
+from weightprint.formats import containers, encodings
+from weightprint.formats.encodings.base import Stride
+from weightprint.formats.encodings.packing import Packing
+from weightprint.formats.encodings.rounding import GridDecoder, RoundingGrid, integers
+from weightprint.formats.model import Encoding, Header, Matrix, Span, StoredTensor
+from weightprint.sources.spec import WEIGHT_SUFFIXES
+
+BASE = llama(layers=2, dtype=np.float32)
+LISTING_BYTES = 4096
+
+
+class Toy(containers.Container):
+    """A signature, the shapes as JSON, then float32 values in column-major order."""
+
+    name = "toy"
+    suffixes = (".toy",)
+
+    def recognizes(self, start):
+        return start == b"TOYMODEL"
+
+    async def read_header(self, file, name, start):
+        tensors, at = [], 8 + LISTING_BYTES
+        for key, shape in json.loads(await file.read(8, LISTING_BYTES)).items():
+            span = Span(name, at, 4 * int(np.prod(shape)))
+            strides = (1, shape[0]) if len(shape) == 2 else ()
+            tensors.append(StoredTensor(key, "F32", tuple(shape), span, strides))
+            at += span.length
+        return Header(tuple(tensors))
+
+
+def write_toy(folder, tensors):
+    folder.mkdir()
+    listing = json.dumps({name: tensor.shape for name, tensor in tensors.items()})
+    values = b"".join(tensor.tobytes("F") for tensor in tensors.values())
+    (folder / "model.toy").write_bytes(b"TOYMODEL" + listing.ljust(LISTING_BYTES).encode() + values)
+    return folder
+
+
+class Ticks(GridDecoder):
+    """Each value is a 16-bit count of its row's tick."""
+
+    bits = 16
+
+    def strides(self, matrix):
+        return [Stride(1, 2), Stride(matrix.columns, 4)]
+
+    def decode(self, window):
+        return window.part(0, "I16").reshape(window.shape) * window.part(1, "F32")[:, None]
+
+    def grid(self, window):
+        return RoundingGrid(integers(-500, 500), window.part(1, "F32")[:, None, None])
+
+
+def tick_matrices(group):
+    group.expect("tick")
+    shape, spans = group.codes.shape, (group.codes.span, group.parts["tick"].span)
+    return [Matrix(group.name, shape, *shape, Encoding("TICKS"), spans)]
+
+
+def in_ticks(tensors):
+    stored = {name: tensor for name, tensor in tensors.items() if tensor.ndim == 1}
+    for name in tensors.keys() - stored.keys():
+        tick, module = np.abs(tensors[name]).max(axis=1) / 500, name.removesuffix("weight")
+        counts = np.rint(tensors[name] / tick[:, None]).astype(np.int16)
+        stored |= {f"{module}counts": counts, f"{module}tick": tick}
+    return stored
+
+
+@pytest.fixture
+def toys():
+    containers.register(Toy())
+    packing = Packing(
+        lambda group: "tick" in group.parts, tick_matrices, ("counts",), {"tick": "tick"}
+    )
+    encodings.register("TICKS", Ticks(), packing)
+    yield
+    containers.CONTAINERS.pop()
+    WEIGHT_SUFFIXES.remove(".toy")
+    encodings.PACKINGS.remove(packing)
+    del encodings.DECODERS["TICKS"]
+
+
+def test_neither_is_read_before_it_is_registered(tmp_path):
+    with pytest.raises(weightprint.FormatError):
+        weightprint.index(write_toy(tmp_path / "toy", BASE))
+    pair = weightprint.compare(save(tmp_path / "base", BASE), save(tmp_path / "t", in_ticks(BASE)))
+    assert pair.verdict == "inconclusive"
+
+
+def test_a_registered_container_is_found_read_and_verified(tmp_path, toys):
+    base, copy = save(tmp_path / "base", BASE), write_toy(tmp_path / "copy", BASE)
+    assert weightprint.verify(copy, base=base, expect="identical", exact=True).ok
+    pair = weightprint.compare(base, write_toy(tmp_path / "tune", tuned(BASE)) / "model.toy")
+    assert (pair.b, pair.kind, pair.drift) == ("tune", "modified", pytest.approx(0.05, rel=0.1))
+    with weightprint.open_checkpoint(copy) as checkpoint:
+        np.testing.assert_equal(checkpoint.load(), BASE)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_registered_encoding_is_decoded_and_held_to_its_rounding(tmp_path, toys, exact):
+    base, copy = save(tmp_path / "base", BASE), save(tmp_path / "copy", in_ticks(BASE))
+    honest = weightprint.verify(copy, base=base, expect="quantized", exact=exact)
+    assert (honest.ok, honest.pair.upstream) == (True, "a")
+    edited = save(tmp_path / "edited", in_ticks(tuned(BASE, 0.02)))
+    assert weightprint.verify(edited, base=base, exact=exact).pair.kind == "modified"

@@ -1,0 +1,84 @@
+"""The verdict, the kind and the direction, as tables of plain numbers."""
+
+import pytest
+
+from weightprint.lineage import rules, sentences
+from weightprint.lineage.evidence import Differences, Matches, OneWayChanges
+
+NAMES = ("old", "new")
+
+
+@pytest.mark.parametrize(
+    ("facts", "verdict", "rule"),
+    [
+        ({"scores": (9, 9, 9)}, "related", "content"),
+        ({"scores": (9, 9, 9), "unread": (0.9, 0)}, "related", "content"),
+        ({"scores": (9, 9)}, "unrelated", "no match"),
+        ({"scores": (40,), "strong": ("q",)}, "inconclusive", "lone match"),
+        ({"scores": (9, 9), "matrices": (3, 3)}, "related", "content"),
+        ({"scores": (9, 9), "matrices": (3, 3), "unread": (0, 0.6)}, "inconclusive", "unread"),
+        ({"by_norms": 10}, "related", "disguised"),
+        ({"by_norms": 9}, "unrelated", "no match"),
+        ({"by_norms": 12, "matrices": (900, 900)}, "related", "disguised"),
+        ({"by_norms": 3, "matrices": (4, 4)}, "unrelated", "no match"),
+        ({"by_norms": 1, "unconfirmed": 9}, "inconclusive", "norms only"),
+        ({"same_values": True, "matrices": (0, 0)}, "related", "same values"),
+        ({"same_values": True, "unread": (0.1, 0.1)}, "unrelated", "no match"),
+        ({"unread": (0.51, 0)}, "inconclusive", "unread"),
+        ({"is_testable": (True, False)}, "inconclusive", "untestable"),
+    ],
+)
+def test_the_verdict(facts, verdict, rule):
+    found = Matches(**{"matrices": (40, 40)} | facts)
+    assert rules.judge_kinship(found) == (verdict, rule)
+    assert sentences.kinship(found, rule, NAMES).endswith(".")
+
+
+@pytest.mark.parametrize(
+    ("facts", "kind", "rule"),
+    [
+        ({}, "identical", "equal"),
+        ({"rounded": 1}, "quantized", "rounded"),
+        ({"rounded": 9, "changed": ("q",)}, "modified", "changed"),
+        ({"is_in_place": False}, "modified", "rearranged"),
+        ({"rounded": 9, "is_in_place": False}, "modified", "rearranged"),
+        ({"requantized": 1}, None, "requantized"),
+        ({"requantized": 1, "is_reproducible": True}, "modified", "edited codes"),
+        ({"is_complete": False}, None, "incomplete"),
+        ({"rounded": 9, "is_complete": False}, None, "incomplete"),
+        ({"changed": ("q",), "is_complete": False}, "modified", "changed"),
+    ],
+)
+def test_the_kind(facts, kind, rule):
+    found = Differences(equal=5, **facts)
+    assert rules.classify(found) == (kind, rule)
+    assert sentences.kind(found, rule).endswith(".")
+
+
+@pytest.mark.parametrize(
+    ("facts", "upstream"),
+    [
+        ({}, None),
+        ({"extra_bits": (16, 32)}, "a"),
+        ({"extra_bits": (-16,)}, "b"),
+        ({"extra_bits": (16, 0)}, None),
+        ({"extra_bits": (16,), "rounding_seen": 0.01}, None),
+        ({"vocabularies": (100, 120)}, "a"),
+        ({"vocabularies": (120, 100)}, "b"),
+        ({"vocabularies": (100, 120), "extra_rows_trained": True}, None),
+        ({"deeper": "a", "unmatched_layers": 6}, "a"),
+        ({"deeper": "a", "unmatched_layers": 6, "silent_layers": 6}, "b"),
+        ({"deeper": "a", "unmatched_layers": 6, "silent_layers": 1}, None),
+        ({"deeper": "b", "unmatched_layers": 2, "untrained_layers": True}, "a"),
+        ({"deeper": "b", "repeated_layers": 2}, "a"),
+        ({"deeper": "b", "repeated_layers": 2, "unmatched_layers": 1}, None),
+        ({"unit_gains": (0, 9)}, "a"),
+        ({"unit_gains": (1, 9)}, None),
+        ({"vocabularies": (120, 100), "deeper": "a", "unmatched_layers": 6}, None),
+    ],
+)
+def test_the_direction(facts, upstream):
+    found = OneWayChanges(**facts)
+    signs = list(rules.one_way_signs(found))
+    assert rules.upstream_of(signs) == upstream
+    assert sentences.direction(found, signs, NAMES).endswith(".")
