@@ -227,7 +227,7 @@ def test_flipping_a_pair_equals_comparing_the_other_way(layers):
     child = tuned(edits.with_layers(BASE, layers), 0.3)
     turned, direct = flipped(pair_of(BASE, child, detail=False)), pair_of(child, BASE, detail=False)
     assert turned.drift == pytest.approx(direct.drift)
-    same = {"a": "a", "b": "b", "evidence": (), "drift": 0, "norm_ratio": 0}
+    same = {"a": "a", "b": "b", "evidence": (), "upstream_reason": "", "drift": 0, "norm_ratio": 0}
     assert set(turned.changes) == set(direct.changes)
     assert turned.similarity == pytest.approx(direct.similarity)
     same |= {"changes": (), "similarity": 0}
