@@ -9,7 +9,9 @@ Side = Literal["a", "b"]
 OTHER_SIDE: dict[Side, Side] = {"a": "b", "b": "a"}
 PROJECTIONS = ("embedding", "q", "k", "v", "o", "router", "gate", "up", "down", "other")
 """Those that a diff tells apart, in the order in which a model applies them."""
-ClaimStatus = Literal["confirmed", "contradicted", "unchecked"]
+ClaimStatus = Literal["confirmed", "doubtful", "contradicted", "unchecked"]
+ClaimOrigin = Literal["card", "run", "user"]
+Basis = Literal["measured", "declared", "both"]
 Change = Literal[
     "renamed",
     "layers-dropped",
@@ -103,6 +105,8 @@ class Pair:
     """For `quantized`: a smaller drift than this could hide in the rounding."""
     upstream_reason: str = ""
     """The sentence of `evidence` that says why `upstream` is what it is."""
+    confidence: float | None = None
+    """How sure it is that the other side is not the upstream one, where training shows that."""
     tensors: tuple[TensorChange, ...] = ()
     frozen: tuple[str, ...] = ()
     """Tensors of `b` that did not change beyond storage rounding."""
@@ -122,6 +126,10 @@ class Edge:
     weight: float | None = None
     """The parent's share of a merge."""
     reason: str = ""
+    basis: Basis = "measured"
+    """`declared`: a claim says so, and the weights allow it but do not show it."""
+    confidence: float | None = None
+    """As in `Pair`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -148,12 +156,14 @@ class Merge:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Claim:
-    """A parent that a model's card names, held against the weights."""
+    """A parent that is claimed for a model, held against the weights and the family tree."""
 
     model: str
     parent: str
     status: ClaimStatus
     reason: str
+    origin: ClaimOrigin = "card"
+    """A card, a GGUF header or an adapter's config; `trainer_state.json`; or `declare`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -194,6 +204,9 @@ class Model:
     sha256: dict[str, str] = field(default_factory=dict)
     """Of each weight file, where it was asked for."""
     warnings: tuple[str, ...] = ()
+    run: str | None = None
+    """The output folder of the training run that saved it, if it has a `trainer_state.json`."""
+    step: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -224,3 +237,35 @@ class Match:
 class Identification:
     matches: tuple[Match, ...]
     bytes_read: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Declaration:
+    """What a user has said of a model's origin."""
+
+    model: str
+    parents: tuple[str, ...] = ()
+    root: bool = False
+    claims: tuple[Claim, ...] = ()
+    """Each of `parents`, held against the weights."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Descendant:
+    name: str
+    basis: Basis
+    """`declared` if any edge on the way down to it is only declared."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PossibleDescendant:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Descendants:
+    model: str
+    descendants: tuple[Descendant, ...]
+    possible: tuple[PossibleDescendant, ...]
+    """Models that neither the weights nor a claim rule out."""

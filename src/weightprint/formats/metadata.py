@@ -49,6 +49,10 @@ def with_card(hints: Hints, card: Mapping[str, Any]) -> Hints:
     )
 
 
+def with_trainer_state(hints: Hints, state: Mapping[str, Any]) -> Hints:
+    return replace(hints, step=_count([state.get("global_step")]))
+
+
 def with_adapter(hints: Hints, adapter: Adapter) -> Hints:
     parents = _model_ids([adapter.base]) or hints.claimed_parents
     return replace(hints, claimed_parents=parents, claimed_relation="adapter")

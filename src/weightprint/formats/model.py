@@ -109,6 +109,8 @@ class Hints:
     """The card's `base_model_relation`: finetune, quantized, merge or adapter."""
     aliases: tuple[tuple[str, str], ...] = ()
     """Tensors that are absent because they are tied, each with the tensor that stands for it."""
+    step: int | None = None
+    """The `global_step` of a `trainer_state.json` beside the weights."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from weightprint.grouping import DisjointSets, grouped
 from weightprint.reports.wording import figure, relation
 from weightprint.results import Claim, Edge, Lineage, Pair
 
-CLAIM_ORDER = ("contradicted", "unchecked", "confirmed")
+CLAIM_ORDER = ("contradicted", "doubtful", "unchecked", "confirmed")
 
 
 @dataclass(frozen=True, slots=True)

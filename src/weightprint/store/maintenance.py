@@ -72,6 +72,7 @@ def check(store: Store) -> Checkup:
         versions = store.catalogue.history()
         entries = {entry.name: entry for entry in store.catalogue.entries()}
         store.relatives.pairs()
+        store.declarations.all()
     except DamagedStoreError as error:
         problems.append(
             Problem(model=None, fault=str(error).partition(". Run ")[0], repairs=REBUILD)

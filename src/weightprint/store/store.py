@@ -7,6 +7,7 @@ from weightprint.errors import UsageError
 from weightprint.settings import Settings
 from weightprint.store.catalogue import Catalogue
 from weightprint.store.database import Database
+from weightprint.store.declarations import Declarations
 from weightprint.store.files import Files, open_files
 from weightprint.store.gc import Holds
 from weightprint.store.records import Version
@@ -46,6 +47,10 @@ class Store:
     @property
     def relatives(self) -> Relatives:
         return Relatives(self.database)
+
+    @property
+    def declarations(self) -> Declarations:
+        return Declarations(self.database)
 
     @property
     def holds(self) -> Holds:

@@ -5,7 +5,7 @@ The names have a prefix so that the catalogue can share a database, even with Pr
 
 import sqlalchemy as sa
 
-SCHEMA = "0001"
+SCHEMA = "0002"
 """The newest migration."""
 
 metadata = sa.MetaData(
@@ -75,4 +75,12 @@ holds = sa.Table(
     sa.Column("files", sa.JSON, nullable=False),
     sa.Column("run", sa.Text, index=True),
     sa.Column("since", sa.Float, nullable=False),
+)
+
+# What a user said of a model's origin. It outlives the model's versions. No parents means a root.
+declarations = sa.Table(
+    "weightprint_declarations",
+    metadata,
+    sa.Column("name", sa.ForeignKey(models.c.name, ondelete="CASCADE"), primary_key=True),
+    sa.Column("parents", sa.Text, nullable=False),
 )

@@ -108,6 +108,7 @@ async def apply_adapter(
         base.hints,
         claimed_parents=own.hints.claimed_parents or (plan.base,),
         claimed_relation=own.hints.claimed_relation,
+        step=own.hints.step,
         aliases=tuple(alias for alias in base.hints.aliases if alias[0] not in present),
     )
     skipped = tuple(entry for entry in base.skipped if entry.name not in present)

@@ -1,6 +1,8 @@
 """The last step of indexing: one manifest over the shards, committed as the model's version."""
 
 import asyncio
+import posixpath
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +14,7 @@ from weightprint.fingerprint.storage.manifest import Manifest, merge
 from weightprint.lineage.search.signature import signature
 from weightprint.results import Model, SkippedTensor
 from weightprint.sources.base import Source
+from weightprint.sources.spec import names_a_file
 from weightprint.store.gc import RunFiles
 from weightprint.store.store import Store
 
@@ -72,4 +75,13 @@ def _summary(plan: ModelPlan, manifest: Manifest, results: Sequence[ShardResult]
         claimed_relation=manifest.hints.claimed_relation,
         sha256=dict(sorted(item for result in results for item in result.sha256.items())),
         warnings=tuple(warnings),
+        run=_run_folder(plan.name_request.source) if manifest.hints.step else None,
+        step=manifest.hints.step,
     )
+
+
+def _run_folder(location: str) -> str:
+    """Trainer saves checkpoints in `RUN/checkpoint-STEP`, and the final model in `RUN` itself."""
+    folder = location.replace("\\", "/").rstrip("/")
+    folder = posixpath.dirname(folder) if names_a_file(folder) else folder
+    return re.sub(r"/checkpoint-\d+$", "", folder)

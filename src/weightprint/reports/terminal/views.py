@@ -32,6 +32,7 @@ STYLES = {
     "unrelated": "bold",
     "unchecked": "dim",
     "inconclusive": "bold yellow",
+    "doubtful": "bold yellow",
     "contradicted": "bold dark_orange",
 }
 EMPTY = "The catalogue is empty. Add a model with: weightprint index SOURCE"

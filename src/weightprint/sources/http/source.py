@@ -26,7 +26,7 @@ from .file import PROBE_BYTES, TEXT_ENDINGS, HttpFile
 # What planning will ask for in turn. Asking at once saves as many round trips.
 _USUAL_FILES = (
     *("config.json", "model.safetensors", "model.safetensors.index.json", "model_index.json"),
-    *("adapter_config.json", "model.gguf", "README.md"),
+    *("adapter_config.json", "model.gguf", "README.md", "trainer_state.json"),
     *("tokenizer.json", "vocab.json", "vocab.txt"),
 )
 

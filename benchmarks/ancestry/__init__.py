@@ -1,0 +1,1 @@
+"""Who came from whom, on families made by real training."""
