@@ -79,6 +79,13 @@ def first_error(error: Exception) -> Exception:
     return error
 
 
+def root_cause(error: BaseException) -> BaseException:
+    """The first error of a chain, which other libraries have wrapped in their own."""
+    while deeper := error.__cause__ or error.__context__:
+        error = deeper
+    return error
+
+
 def first_few(names: Iterable[str]) -> str:
     """List the first names and count the rest, to keep a message short."""
     names = list(names)

@@ -3,6 +3,7 @@ import logging
 import shutil
 import ssl
 import subprocess
+import sys
 import time
 import traceback
 from base64 import b64encode
@@ -23,9 +24,9 @@ from weightprint.errors import (
 )
 from weightprint.settings import Settings
 from weightprint.sources.credentials import Credentials
-from weightprint.sources.http import client as transport
 from weightprint.sources.http import file as ranges
 from weightprint.sources.http.client import wait_asked
+from weightprint.sources.http.tls import tls_context
 from weightprint.sources.resolve import open_source
 
 pytestmark = pytest.mark.anyio
@@ -129,6 +130,9 @@ def test_the_forms_of_a_wait():
     assert 90 < wait(503, {"Retry-After": formatdate(time.time() + 100, usegmt=True)}) <= 100
     assert wait(429, {"RateLimit": '"resolvers";r=0;t=42'}) == 42
     assert wait(500, {"RateLimit": '"resolvers";r=9;t=42'}) == 0
+    assert wait(429, {"RateLimit": '"resolvers";r=9;t=42'}) == 0
+    assert wait(429, {"RateLimit": '"api";r=9;t=42', "Retry-After": "3"}) == 3
+    assert wait(429, {"RateLimit": '"api";r=9;t=42, "pages"; r=0; t=7', "Retry-After": "3"}) == 7
     assert wait(429, {"Retry-After": "soon"}) == 0
 
 
@@ -242,18 +246,45 @@ async def test_secrets_reach_no_name_and_no_log(server, caplog):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
-def test_https_checks_the_certificate(folder, content, tmp_path, monkeypatch):
+@pytest.mark.parametrize("store", ["SSL_CERT_FILE", "system"])
+def test_https_checks_the_certificate(folder, content, tmp_path, monkeypatch, request, store):
+    if store == "system" and sys.platform != "linux":
+        pytest.skip("the system's store is a file only on Linux")
     make = "openssl req -x509 -newkey ed25519 -nodes -keyout key -out cert -subj /CN=test -addext"
     names = "subjectAltName=IP:127.0.0.1"
     subprocess.run([*make.split(), names], cwd=tmp_path, check=True, capture_output=True)
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
-    monkeypatch.setattr(transport, "_tls", httpx.create_ssl_context)
+    for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    request.addfinalizer(tls_context.cache_clear)
     with RangeServer(folder, tls=tls, faults=Faults(script=[None, "short", "hang-up"])) as server:
         with pytest.raises(SourceError, match="certificate is not trusted"):
             asyncio.run(read_all(server.url))
-        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+        if store == "system":
+            paths = ssl.get_default_verify_paths()._replace(openssl_cafile=str(tmp_path / "cert"))
+            monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: paths)
+        else:
+            monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+        tls_context.cache_clear()
         assert asyncio.run(read_all(server.url)) == content
+
+
+async def test_a_missing_file_of_certificates(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "absent"))
+    tls_context.cache_clear()
+    with pytest.raises(UsageError, match="SSL_CERT_FILE"):
+        await read_all(server.url)
+
+
+@pytest.mark.parametrize("status", [403, 503])
+async def test_a_servers_message_is_shown_without_the_requests_secrets(server, status):
+    message = "Over quota for hush-token, hush-sig at https://cdn.example/m?sig=hush"
+    server.answer = lambda handler, _: handler.reply(status, {"X-Error-Message": message})
+    credentials = Credentials(bearer_tokens={"127.0.0.1": "hush-token"})
+    with pytest.raises(SourceError, match="Over quota") as raised:
+        await read_all(server.url, "?sig=hush-sig", credentials)
+    assert "hush" not in str(raised.value)
 
 
 async def test_a_circle_of_redirects(server):

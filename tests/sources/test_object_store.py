@@ -2,10 +2,12 @@ import sys
 import zipfile
 
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import _registry
 
 from tests.support.servers import S3, Faults, RangeServer, free_port, s3_server
 from weightprint.errors import (
+    AccessDeniedError,
     MissingExtraError,
     SourceChangedError,
     SourceNotFoundError,
@@ -57,6 +59,49 @@ async def test_an_unreachable_store():
     with pytest.raises(TransientSourceError, match=r"s3://models/m: Could not connect.*3 times"):
         async with on(S3(f"http://127.0.0.1:{free_port()}"), "s3://models/m"):
             pass
+
+
+@pytest.mark.parametrize("code", ["ExpiredToken", "InvalidToken", "TokenRefreshRequired"])
+async def test_an_expired_token_is_not_tried_again(code):
+    """S3 answers 400, and the answer to a HEAD request has no body to say why."""
+    pytest.importorskip("s3fs")
+    with RangeServer() as server:
+        body = f"<Error><Code>{code}</Code><Message>No good</Message></Error>".encode()
+        server.answer = lambda handler, _: handler.reply(400, body=body)
+        for spec in ("s3://models/m/model.safetensors", "s3://models"):
+            with pytest.raises(AccessDeniedError, match="expired"):
+                async with on(S3(server.url), spec):
+                    pass
+
+
+class HttpError(Exception):
+    """As gcsfs raises it."""
+
+    def __init__(self, code):
+        self.code = code
+
+
+@pytest.mark.parametrize(
+    ("raised", "error", "tries"),
+    [
+        (OSError("Forbidden: b/models/o/m\nNo storage.objects.get access"), AccessDeniedError, 1),
+        (HttpError(401), AccessDeniedError, 1),
+        (HttpError(429), TransientSourceError, 10),
+        (HttpError(503), TransientSourceError, 10),
+    ],
+)
+async def test_only_passing_faults_of_gcs_are_tried_again(monkeypatch, raised, error, tries):
+    calls = []
+
+    def info(_, path):
+        calls.append(path)
+        raise raised
+
+    monkeypatch.setattr(MemoryFileSystem, "info", info)
+    with pytest.raises(error):
+        async with open_source("memory://models/m"):
+            pass
+    assert len(calls) == tries
 
 
 async def test_a_missing_extra_names_its_install_command(monkeypatch):

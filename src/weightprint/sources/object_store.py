@@ -28,7 +28,7 @@ T = TypeVar("T")
 _MARKS = ("ETag", "md5Hash", "generation", "etag", "CRC", "mtime", "last_modified", "created")
 # By name, so as to import no store's client.
 _UNREACHABLE = re.compile(r"EndpointConnection|ConnectTimeout|ConnectionRefused|ClientConnector")
-_NO_CREDENTIALS = re.compile(r"Credentials?(Retrieval)?Error|TokenError|AuthenticationError")
+_NO_CREDENTIALS = re.compile(r"(Credentials?|Token)(Retrieval)?Error|(Authentication|Refresh)Error")
 
 _limiters: RunVar[dict[int, anyio.CapacityLimiter]] = RunVar("limiters")
 
@@ -100,17 +100,34 @@ class _Calls:
         return await retry(location, limits or retries.OPENING, attempt)
 
 
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error, wherever the store's client keeps it."""
+    if error is None:
+        return None
+    if isinstance(error, OSError) and str(error).startswith("Forbidden"):
+        return 403  # gcsfs keeps only the word.
+    found = [getattr(error, name, None) for name in ("status", "status_code", "code")]
+    if isinstance(response := getattr(error, "response", None), dict):
+        found.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+    return next((code for code in found if isinstance(code, int)), None) or _status(error.__cause__)
+
+
 def _translate(location: str, error: Exception) -> Exception:
-    kind, reason = type(error).__name__, _describe(error)
+    kind, reason, status = type(error).__name__, _describe(error), _status(error) or 0
     if isinstance(error, FileNotFoundError):
         return SourceNotFoundError(f"{location}: no such object or folder")
-    if isinstance(error, PermissionError) or _NO_CREDENTIALS.search(kind):
-        return AccessDeniedError(f"{location}: {reason}. Check the store's credentials.")
-    if isinstance(error, ValueError | TypeError | NotImplementedError) or "Validation" in kind:
+    if _UNREACHABLE.search(kind) or "Timeout" in kind:
+        return RetryableError(reason, "unreachable")
+    is_refused = status in retries.REFUSED_STATUS or isinstance(error, PermissionError)
+    if is_refused or _NO_CREDENTIALS.search(kind):
+        return AccessDeniedError(
+            f"{location}: {reason}. Check the store's credentials, and that they have not expired."
+        )
+    is_final = 400 <= status < 500 and status not in retries.RETRYABLE_STATUS
+    is_misuse = isinstance(error, ValueError | TypeError | NotImplementedError)
+    if is_final or is_misuse or "Validation" in kind:
         return SourceError(f"{location}: {reason}")
-    return RetryableError(
-        reason, "unreachable" if _UNREACHABLE.search(kind) or "Timeout" in kind else "other"
-    )
+    return RetryableError(reason)
 
 
 class ObjectFile(File):

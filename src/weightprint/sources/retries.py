@@ -13,6 +13,10 @@ from weightprint.errors import SourceError, TransientSourceError
 T = TypeVar("T")
 Cause = Literal["unreachable", "silent", "expired", "wrong", "other"]
 
+RETRYABLE_STATUS = {408, 425, 429}
+# S3 answers 400 to an expired token.
+REFUSED_STATUS = {400, 401, 403}
+
 FIRST_PAUSE = 0.05
 # The Hub's quotas reset every five minutes. A longer wait is better left to a later run.
 LONGEST_WAIT = 600.0

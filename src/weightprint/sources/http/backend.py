@@ -11,11 +11,15 @@ import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Any
-from urllib.request import getproxies, proxy_bypass
+from urllib.request import getproxies
 
 import anyio
 import httpcore
 import httpx
+
+from weightprint.errors import root_cause
+
+from .proxies import proxy_for, proxy_transport
 
 PIECE_BYTES = 1 << 20
 # The pause before the next address is tried, from RFC 8305.
@@ -121,12 +125,8 @@ class BulkTransport(httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         url = request.url
-        proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
-        if proxy and not proxy_bypass(url.netloc.decode()):
-            if proxy not in self._proxied:
-                address = proxy if "://" in proxy else f"http://{proxy}"
-                self._proxied[proxy] = httpx.AsyncHTTPTransport(self._tls, proxy=address)
-            return await self._proxied[proxy].handle_async_request(request)
+        if proxy := proxy_for(url, self._proxies):
+            return await self._through(proxy, request)
         target = httpcore.URL(
             scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
         )
@@ -136,6 +136,20 @@ class BulkTransport(httpx.AsyncBaseTransport):
         with _as_httpx_errors():
             response = await self._pool.handle_async_request(sent)
         return httpx.Response(response.status, headers=response.headers, stream=_Body(response))
+
+    async def _through(self, proxy: str, request: httpx.Request) -> httpx.Response:
+        if proxy not in self._proxied:
+            self._proxied[proxy] = proxy_transport(proxy, self._tls)
+        try:
+            return await self._proxied[proxy].handle_async_request(request)
+        except httpx.ConnectError as error:
+            if isinstance(root_cause(error), ssl.SSLError):
+                raise
+            raise httpx.ProxyError("it cannot be reached") from None
+        except Exception as error:
+            if type(error).__module__.startswith("socksio"):  # httpx lets these through.
+                raise httpx.ProxyError("it did not answer as a SOCKS proxy does") from None
+            raise
 
     async def aclose(self) -> None:
         await self._pool.aclose()

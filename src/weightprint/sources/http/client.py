@@ -9,23 +9,31 @@ from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from email.utils import parsedate_to_datetime
-from functools import cache
 
 import anyio
 import httpx
 from anyio.lowlevel import RunVar
 
-from weightprint.errors import AccessDeniedError, SourceError, SourceNotFoundError, UsageError
+from weightprint.errors import (
+    AccessDeniedError,
+    SourceError,
+    SourceNotFoundError,
+    UsageError,
+    root_cause,
+)
 from weightprint.sources import retries
 from weightprint.sources.retries import RetryableError, RetryPolicy
+from weightprint.sources.spec import public_form
 
 from .backend import BulkTransport
+from .tls import tls_context
 
 MAX_REDIRECTS = 20
 # Handshakes are quick even where the first byte is slow.
 CONNECT_TIMEOUT = 10.0
-RETRYABLE_STATUS = {408, 425, 429}
-_REFUSED = {400, 401, 403}
+LONGEST_MESSAGE = 500
+# Shorter values, such as `true`, are ordinary words.
+SHORTEST_SECRET = 6
 _MISSING = {404, 410}
 
 Origin = tuple[str, str, int | None]
@@ -35,18 +43,12 @@ _answered: set[Origin] = set()
 _requesting = ContextVar("requesting", default=False)
 
 # These log whole URLs and Location headers. Other users of httpx in the process keep their logs.
-for _name in ("httpx", "httpcore.http11", "httpcore.proxy"):
+for _name in ("httpx", "httpcore.http11", "httpcore.proxy", "httpcore.socks"):
     logging.getLogger(_name).addFilter(lambda _: not _requesting.get())
 
 
 def origin(url: httpx.URL) -> Origin:
     return url.scheme, url.host, url.port
-
-
-@cache
-def _tls() -> ssl.SSLContext:
-    """Loading the certificates costs more than a small shard's whole read."""
-    return httpx.create_ssl_context()
 
 
 class Pool:
@@ -55,7 +57,7 @@ class Pool:
     def __init__(self, connections: int) -> None:
         headers = {"Accept-Encoding": "identity", "User-Agent": "weightprint"}
         self.client = httpx.AsyncClient(
-            headers=headers, transport=BulkTransport(_tls(), connections)
+            headers=headers, transport=BulkTransport(tls_context(), connections)
         )
         self.slots = anyio.Semaphore(connections)
         self.quiet_until: dict[Origin, float] = {}
@@ -162,7 +164,7 @@ class Transport:
 
     def _raise_if_retryable(self, response: httpx.Response) -> None:
         status = response.status_code
-        if status not in RETRYABLE_STATUS and (status < 500 or status == 501):
+        if status not in retries.RETRYABLE_STATUS and (status < 500 or status == 501):
             return
         wait = wait_asked(response)
         if status == 429 and wait <= retries.LONGEST_WAIT:
@@ -173,26 +175,41 @@ class Transport:
 
 
 def wait_asked(response: httpx.Response) -> float:
-    """Seconds to wait, by Retry-After (a number or a date) or the Hub's RateLimit header."""
+    """Seconds to wait, by the Hub's RateLimit header or Retry-After (a number or a date)."""
+    # RateLimit comes with every answer. It is the cause of a 429 only if no requests remain.
+    for quota in response.headers.get_list("RateLimit", split_commas=True):
+        fields = dict(re.findall(r";\s*([rt])\s*=\s*([0-9]+)", quota))
+        if response.status_code == 429 and fields.get("r") == "0" and "t" in fields:
+            return float(fields["t"])
     after = response.headers.get("Retry-After", "")
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", after):
         return float(after)
     with suppress(ValueError):
         return max(0.0, parsedate_to_datetime(after).timestamp() - time.time())
-    reset = re.search(r"\b(?:t|reset)=([0-9]+)", response.headers.get("RateLimit", ""))
-    return float(reset[1]) if reset and response.status_code == 429 else 0.0
+    return 0.0
 
 
 def answered(response: httpx.Response) -> str:
     status = response.status_code
-    return f"{response.url.host} answered {status} {httpx.codes.get_reason_phrase(status)}".strip()
+    said = f"{response.url.host} answered {status} {httpx.codes.get_reason_phrase(status)}".strip()
+    return f'{said}: "{message}"' if (message := _error_message(response)) else said
+
+
+def _error_message(response: httpx.Response) -> str:
+    """The Hub's own words for a failure, without any secret of the request that they repeat."""
+    message: str = response.headers.get("X-Error-Message", "")
+    token = response.request.headers.get("Authorization", "").partition(" ")[2]
+    for value in (token, *response.url.params.values()):
+        if len(value) >= SHORTEST_SECRET:
+            message = message.replace(value, "...")
+    return " ".join(map(public_form, message.split()))[:LONGEST_MESSAGE]
 
 
 def refusal(location: str, response: httpx.Response) -> SourceError:
     """The error for an answer that asking again will not change."""
     if response.status_code in _MISSING:
         return SourceNotFoundError(f"{location}: no such file ({answered(response)})")
-    if response.status_code in _REFUSED:
+    if response.status_code in retries.REFUSED_STATUS:
         return AccessDeniedError(
             f"{location}: {answered(response)}. Give a token that may read it, or a fresh "
             "signed URL."
@@ -203,15 +220,15 @@ def refusal(location: str, response: httpx.Response) -> SourceError:
 def _retryable(error: Exception, host: str) -> RetryableError:
     """The messages of httpx may quote a URL, so only the operating system's are passed on."""
     if isinstance(error, httpx.ConnectError):
-        cause: BaseException = error
-        while deeper := cause.__cause__ or cause.__context__:
-            cause = deeper
+        cause = root_cause(error)
         if isinstance(cause, ssl.SSLCertVerificationError):
             reason = f"its certificate is not trusted ({cause.verify_message}; see SSL_CERT_FILE)"
             return RetryableError(reason, "unreachable", error=SourceError)
         if not isinstance(cause, ConnectionResetError | ssl.SSLEOFError):
             detail = "connection refused" if isinstance(cause, ConnectionRefusedError) else cause
             return RetryableError(f"cannot connect to {host}: {detail}", "unreachable")
+    if isinstance(error, httpx.ProxyError):  # Its text is a status line, never a URL.
+        return RetryableError(f"the proxy for {host} failed: {error}", "unreachable")
     if isinstance(error, httpx.ConnectTimeout):
         return RetryableError(f"cannot connect to {host}: timed out", "unreachable")
     if isinstance(error, httpx.TimeoutException):
