@@ -121,7 +121,7 @@ def measure(store: Store, members: Sequence[Member], parent: Member) -> Trial:
 
     found = {name for pair in pairs for name in (pair.a, pair.b)} - {new.name}
     family = {member.name for member in members if member.family == new.family}
-    _, tree = trace([new.name, *found], pairs, store.fingerprint)
+    tree = trace([new.name, *found], pairs, store.fingerprint).tree
     store.catalogue.remove([new.name])
     return Trial(
         seconds,

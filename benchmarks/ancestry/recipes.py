@@ -29,6 +29,22 @@ HALVES = {
 }
 """Thresholds are set on the first half alone. The second starts from other pretrained models."""
 
+PUBLIC = {
+    "calibration": (
+        ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        (
+            "distilbert/distilbert-base-uncased",
+            "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        ),
+        ("google-bert/bert-base-cased", "dslim/bert-base-NER"),
+    ),
+    "held-out": (
+        ("HuggingFaceTB/SmolLM2-360M", "HuggingFaceTB/SmolLM2-360M-Instruct"),
+        ("distilbert/distilbert-base-cased", "distilbert/distilbert-base-cased-distilled-squad"),
+    ),
+}
+"""Parents and their fine-tunes, by their publishers' own cards."""
+
 
 @dataclass(frozen=True)
 class Job:
@@ -78,6 +94,7 @@ def jobs(base: Base) -> list[Job]:
         a,
         replace(a, name="a-reseeded", seed=a.seed + 1),
         replace(a, name="a-faster", seed=a.seed + 2, rate=1.6 * a.rate, decay=0.01),
+        replace(a, name="a-swept", rate=2 * a.rate),  # The same seed, as in a search over rates.
         job("b", "root", "classify", decay=0.1),
         job("c", "root", "code", optimizer="adafactor", dtype="bfloat16"),
         job("a1", "a", "code"),
