@@ -3,14 +3,13 @@
 from prefect import flow
 from prefect.runtime import flow_run
 
-from weightprint.flows.indexing import run_request
+from weightprint.flows.indexing import catalogued
 from weightprint.flows.parameters import Text, load_blocks
-from weightprint.pipeline.index.types import IndexRequest
 from weightprint.results import Pair
 from weightprint.tasks.artifacts import publish_pair
 from weightprint.tasks.naming import run_name
 from weightprint.tasks.runners import LOCAL
-from weightprint.tasks.steps import compare_pair, find_model
+from weightprint.tasks.steps import compare_pair
 
 
 @flow(
@@ -32,14 +31,8 @@ async def compare_models(
         store: The name of a Weightprint Store block. By default the environment's store.
         credentials: The name of a Weightprint Source Credentials block.
     """
-    where, secrets = await load_blocks(store, credentials)
-
-    async def catalogued(model: str) -> str:
-        found = await find_model(model, store=where, credentials=secrets)
-        if isinstance(found, IndexRequest):
-            return (await run_request(found, runner, store, credentials)).models[0].name
-        return found
-
-    pair = await compare_pair(await catalogued(model_a), await catalogued(model_b), store=where)
+    where, _ = await load_blocks(store, credentials)
+    a, b = [await catalogued(model, runner, store, credentials) for model in (model_a, model_b)]
+    pair = await compare_pair(a, b, store=where)
     await publish_pair(pair, store=where)
     return pair

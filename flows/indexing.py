@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from anyio.to_thread import run_sync
 from prefect import flow
 from prefect.runtime import flow_run
 
@@ -13,13 +14,21 @@ from weightprint.flows.parameters import (
     with_signature,
 )
 from weightprint.pipeline.index.types import IndexRequest
+from weightprint.pipeline.unread import unread_among
 from weightprint.results import Indexed
 from weightprint.tasks.artifacts import publish_summary
 from weightprint.tasks.events import announce_model
 from weightprint.tasks.fanout import fingerprint_shards
 from weightprint.tasks.naming import run_name
+from weightprint.tasks.policy import open_store
 from weightprint.tasks.runners import LOCAL
-from weightprint.tasks.steps import merge_shards, plan_model, record_lineage
+from weightprint.tasks.steps import (
+    declare_parents,
+    find_model,
+    merge_shards,
+    plan_model,
+    record_lineage,
+)
 
 
 @flow(
@@ -44,6 +53,7 @@ async def index_model(
     max_tensor_bytes: int = 0,
     allow_nonfinite: bool = False,
     sha256: bool = False,
+    parents: Texts = (),
 ) -> Indexed:
     """Fingerprint a checkpoint and record its lineage against the catalogue.
 
@@ -63,6 +73,7 @@ async def index_model(
         max_tensor_bytes: Skip any larger tensor, with a warning. 0 means no limit.
         allow_nonfinite: Take NaN and Inf as 0, with a warning, rather than fail.
         sha256: Also record the SHA-256 of each weight file.
+        parents: Declare what it was made from: names in the catalogue, or sources to index first.
     """
     request = IndexRequest(
         with_signature(model),
@@ -78,13 +89,26 @@ async def index_model(
     )
     where, secrets = await load_blocks(store, credentials)
 
+    declared = [await catalogued(parent, runner, store, credentials) for parent in parents]
     plan = await plan_model(request, store=where, credentials=secrets)
     results = await fingerprint_shards(plan, store=where, credentials=secrets, runner=runner)
     indexed = await merge_shards(plan, results, store=where, credentials=secrets)
     pairs = await record_lineage(indexed, store=where)
+    if declared:
+        await declare_parents(indexed.name, declared, store=where)
     await announce_model(indexed, pairs, store=where)
     await publish_summary(indexed, pairs, store=where)
-    return Indexed(models=(indexed,), pairs=tuple(pairs))
+    unread = await run_sync(lambda: tuple(unread_among(open_store(where), [indexed])))
+    return Indexed(models=(indexed,), pairs=tuple(pairs), unread=unread)
+
+
+async def catalogued(model: str, runner: str, store: str, credentials: str) -> str:
+    """The catalogue's name for a model. A source is indexed first, in a subflow."""
+    where, secrets = await load_blocks(store, credentials)
+    found = await find_model(model, store=where, credentials=secrets)
+    if isinstance(found, IndexRequest):
+        return (await run_request(found, runner, store, credentials)).models[0].name
+    return found
 
 
 async def run_request(

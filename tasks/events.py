@@ -8,7 +8,7 @@ from prefect.assets import Asset, AssetProperties, materialize
 from prefect.events import emit_event
 
 from weightprint.blocks import WeightprintStore
-from weightprint.pipeline.claims import claims_around
+from weightprint.pipeline.lineage import claims_around
 from weightprint.results import Model, Pair
 from weightprint.tasks.naming import asset_key
 from weightprint.tasks.policy import open_store
@@ -16,6 +16,8 @@ from weightprint.tasks.policy import open_store
 INDEX_REQUESTED = "weightprint.index.requested"
 MODEL_INDEXED = "weightprint.model.indexed"
 CLAIM_CONTRADICTED = "weightprint.claim.contradicted"
+CLAIM_DOUBTFUL = "weightprint.claim.doubtful"
+CLAIM_EVENTS = {"contradicted": CLAIM_CONTRADICTED, "doubtful": CLAIM_DOUBTFUL}
 
 # Prefect takes at most 100 related resources for an event, and adds some of its own.
 MOST_RELATIVES = 50
@@ -24,7 +26,7 @@ MOST_RELATIVES = 50
 async def announce_model(
     model: Model, pairs: Sequence[Pair], *, store: WeightprintStore | None = None
 ) -> None:
-    """Emit the model as an asset, that it is indexed, and each claim that it shows to be false."""
+    """Emit the model as an asset, that it is indexed, and each claim that it puts in doubt."""
     closest = sorted(
         (pair for pair in pairs if pair.verdict == "related"), key=lambda p: -(p.similarity or 0)
     )[:MOST_RELATIVES]
@@ -47,8 +49,8 @@ async def announce_model(
         asset.add_metadata(facts)
         emit_event(MODEL_INDEXED, _resource(model.name), payload=facts)
         for claim in await run_sync(claims_around, open_store(store), model.name):
-            if claim.status == "contradicted":
-                emit_event(CLAIM_CONTRADICTED, _resource(claim.model), payload=asdict(claim))
+            if event := CLAIM_EVENTS.get(claim.status):
+                emit_event(event, _resource(claim.model), payload=asdict(claim))
 
     await announce()
 

@@ -10,10 +10,11 @@ from prefect import get_run_logger
 
 from weightprint.blocks import SourceCredentials, WeightprintStore
 from weightprint.pipeline import lineage, resolve
+from weightprint.pipeline.declare import declare
 from weightprint.pipeline.index import steps
 from weightprint.pipeline.index.types import IndexRequest, ModelPlan, ShardRef, ShardResult
 from weightprint.reports.wording import printable
-from weightprint.results import Model, Pair
+from weightprint.results import Declaration, Model, Pair
 from weightprint.tasks.naming import run_name
 from weightprint.tasks.policy import open_store, reveal, step
 
@@ -65,6 +66,14 @@ async def record_lineage(model: Model, *, store: WeightprintStore | None = None)
     opened = open_store(store)
     await run_sync(lineage.record_lineage, opened, model.name)
     return await run_sync(lineage.pairs_of, opened, [model.name])
+
+
+@step()
+async def declare_parents(
+    name: str, parents: Sequence[str], *, store: WeightprintStore | None = None
+) -> Declaration:
+    """Record the parents of a model. All are names in the catalogue."""
+    return await run_sync(declare, open_store(store), name, parents)
 
 
 @step(reads_source=True)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from weightprint.api import *
     from weightprint.errors import *
+    from weightprint.formats.checkpoint.tensors import TensorInfo
     from weightprint.formats.inspection import Inspection
     from weightprint.reading import CheckpointReader, open_checkpoint
     from weightprint.reports.json import to_json
@@ -24,6 +25,8 @@ __all__ = [
     "Claim",
     "Credentials",
     "DamagedStoreError",
+    "Declaration",
+    "Descendants",
     "Diff",
     "Edge",
     "FormatError",
@@ -46,7 +49,9 @@ __all__ = [
     "Verification",
     "WeightprintError",
     "compare",
+    "declare",
     "decompose",
+    "descendants",
     "diff",
     "get_lineage",
     "identify",

@@ -10,6 +10,7 @@ and returns what to call with each advance.
 
 import math
 import os
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from weightprint.base17.compare import are_bgz7, compare_bgz7
@@ -22,6 +23,8 @@ from weightprint.pipeline.index.steps import Progress
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.session import Session, spec_of, wait_for
 from weightprint.results import (
+    Declaration,
+    Descendants,
     Diff,
     Identification,
     Indexed,
@@ -123,6 +126,47 @@ def get_lineage(
     return lineage.get_lineage(session.store, None if model is None else session.resolve(model))
 
 
+def declare(
+    model: Spec,
+    *,
+    parents: Spec | Sequence[Spec] = (),
+    root: bool = False,
+    forget: bool = False,
+    settings: Settings | None = None,
+    credentials: Credentials | None = None,
+    progress: Progress | None = None,
+) -> Declaration:
+    """Record what you know of a model's origin, in place of what was declared before.
+
+    It is held against the weights like any claim, and never overrides them.
+
+    Args:
+        parents: One model, or those of a merge.
+        root: The model has no parent.
+        forget: Withdraw the declaration.
+    """
+    from weightprint.pipeline.declare import declare as record
+
+    given = [parents] if isinstance(parents, str | os.PathLike) else list(parents)
+    if bool(given) + root + forget != 1:
+        raise UsageError("Declare one of these: its parents (--parent), --root or --forget.")
+    session = Session(Store.open(settings), credentials, progress)
+    name, *names = map(session.resolve, (model, *given))
+    return record(session.store, name, None if forget else names)
+
+
+def descendants(
+    model: Spec,
+    *,
+    settings: Settings | None = None,
+    credentials: Credentials | None = None,
+    progress: Progress | None = None,
+) -> Descendants:
+    """The catalogued models that descend from one, and those that cannot be ruled out."""
+    session = Session(Store.open(settings), credentials, progress)
+    return lineage.descendants(session.store, session.resolve(model))
+
+
 def list_models(*, all_versions: bool = False, settings: Settings | None = None) -> list[Model]:
     """The current version of each model, or every version, in the order of the names."""
     return Store.open(settings).catalogue.models(all_versions=all_versions)
@@ -166,14 +210,14 @@ def decompose(
     progress: Progress | None = None,
 ) -> Merge:
     """A model as a weighted sum of the given parents, overall and by layer."""
-    from weightprint.lineage.tree import merges
+    from weightprint.lineage.tree.decompose import decompose as fit
 
     session = Session(Store.open(settings), credentials, progress)
     name, *names = map(session.resolve, (model, *parents))
     if not names or len({name, *names}) <= len(names):
         raise UsageError(f"Give one or more parents of {name}, each once, and not itself.")
     fingerprints = {parent: session.store.fingerprint(parent) for parent in names}
-    return merges.decompose(name, session.store.fingerprint(name), fingerprints)
+    return fit(name, session.store.fingerprint(name), fingerprints)
 
 
 def diff(

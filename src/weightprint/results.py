@@ -82,6 +82,19 @@ class Diff:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Fork:
+    """Where the histories of two trained models part."""
+
+    position: float
+    """a's share of their squared distance: 0 if `a` is the ancestor, 1 if `b` is, and between for
+    siblings. Checkpoints of one run fall outside that range, on the side of the earlier."""
+    error: float
+    """The standard error of `position`."""
+    decayed: Side | None = None
+    """The side that weight decay has shrunk, and that therefore is not the other's ancestor."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Pair:
     """How two models are related. Only `compare` fills the fields from `tensors` on."""
 
@@ -107,6 +120,8 @@ class Pair:
     """The sentence of `evidence` that says why `upstream` is what it is."""
     confidence: float | None = None
     """How sure it is that the other side is not the upstream one, where training shows that."""
+    fork: Fork | None = None
+    """None where the two do not differ by training, or are too far apart to tell."""
     tensors: tuple[TensorChange, ...] = ()
     frozen: tuple[str, ...] = ()
     """Tensors of `b` that did not change beyond storage rounding."""
@@ -130,6 +145,15 @@ class Edge:
     """`declared`: a claim says so, and the weights allow it but do not show it."""
     confidence: float | None = None
     """As in `Pair`."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class UnseenFork:
+    """Models that share changes which no catalogued model has: their parent may be missing."""
+
+    models: tuple[str, ...]
+    below: str | None = None
+    """Their nearest catalogued ancestor."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -210,11 +234,22 @@ class Model:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Unread:
+    """A model that may have relatives which were not found, since too little of it was read."""
+
+    name: str
+    reason: str
+    damaged: bool = False
+    """Whether the cause is damage to the store, in this model or in a relative."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Indexed:
     """The models of one run, and their pairs with anything in the catalogue."""
 
     models: tuple[Model, ...]
     pairs: tuple[Pair, ...]
+    unread: tuple[Unread, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -225,6 +260,8 @@ class Lineage:
     pairs: tuple[Pair, ...]
     tree: tuple[Edge, ...]
     claims: tuple[Claim, ...] = ()
+    forks: tuple[UnseenFork, ...] = ()
+    unread: tuple[Unread, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -237,6 +274,8 @@ class Match:
 class Identification:
     matches: tuple[Match, ...]
     bytes_read: int
+    unread: tuple[Unread, ...] = ()
+    """The source or the catalogued models, where no match would prove nothing."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

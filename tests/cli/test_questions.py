@@ -3,7 +3,7 @@ import pytest
 
 from tests.support.command import document, refusal, weightprint
 from tests.support.models import llama, save, tuned
-from weightprint.pipeline import lineage
+from weightprint.pipeline import lineage, relatives
 
 BASE = llama(layers=2, dtype=np.float32)
 
@@ -70,7 +70,7 @@ def test_lineage_follows_the_current_version(models, tmp_path):
 
 def test_a_large_family_works_out_the_pairs_that_are_not_stored(tmp_path, monkeypatch):
     monkeypatch.setattr(lineage, "STORED_FAMILY", 2)
-    monkeypatch.setattr(lineage, "shortlist", lambda _, others: [name for name, _ in others][:1])
+    monkeypatch.setattr(relatives, "shortlist", lambda _, others: [name for name, _ in others][:1])
     document("index", *(save(tmp_path / f"m{n}", tuned(BASE, seed=n)) for n in range(4)))
     pairs = document("lineage", "m3")["pairs"]
     assert {p["a"] + p["b"] for p in pairs if "m3" in (p["a"], p["b"])} == {"m0m3", "m1m3", "m2m3"}

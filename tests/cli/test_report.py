@@ -19,7 +19,7 @@ def in_scratch(tmp_path, monkeypatch):
 
 @pytest.fixture
 def models(tmp_path):
-    card = "---\nbase_model: base\n---\n"
+    card = "---\nbase_model: org/base\n---\n"
     folders = {"base": (BASE, None), "chat": (tuned(BASE), card), "fake": (llama(9), card)}
     saved = [save(tmp_path / name, tensors, card=card) for name, (tensors, card) in folders.items()]
     document("index", *saved)
@@ -32,6 +32,7 @@ def page(*models):
 
 def test_report_writes_a_pair_a_family_or_the_catalogue(models):
     assert "Heat map of drift" in page("base", "chat")
+    document("declare", "fake", "--parent", "base")
     assert '<li class="contradicted">' in page("base", "fake")
     assert 'data-name="fake"' in page()
     assert 'data-name="fake"' not in page("chat")
@@ -40,7 +41,7 @@ def test_report_writes_a_pair_a_family_or_the_catalogue(models):
 
 def test_export_narrows_to_a_model(models):
     assert yaml.safe_load(weightprint("export", "chat", "--format", "model-card").out) == {
-        "base_model": "base"
+        "base_model": "org/base"
     }
     outcome = weightprint("export", "chat", "--format", "cyclonedx", "-o", "bom.json")
     components = json.loads(Path("bom.json").read_text())["components"]

@@ -3,8 +3,10 @@
 import pytest
 
 from weightprint.lineage import rules, sentences
-from weightprint.lineage.evidence import Differences, Matches, OneWayChanges
+from weightprint.lineage.evidence import Differences, Matches, OneWayChanges, Training
+from weightprint.results import Fork
 
+FORK_FIELDS = ("position", "error", "decayed")
 NAMES = ("old", "new")
 
 
@@ -79,6 +81,31 @@ def test_the_kind(facts, kind, rule):
 )
 def test_the_direction(facts, upstream):
     found = OneWayChanges(**facts)
-    signs = list(rules.one_way_signs(found))
-    assert rules.upstream_of(signs) == upstream
-    assert sentences.direction(found, signs, NAMES).endswith(".")
+    ruling = rules.direct(found, Training())
+    assert ruling.outcome == upstream
+    assert sentences.direction(found, None, ruling, NAMES).endswith(".")
+
+
+@pytest.mark.parametrize(
+    ("facts", "fork", "training", "upstream", "rule"),
+    [
+        ({}, (0.02, 0.05), {}, "a", "training"),
+        ({}, (0.9, 0.05), {}, "b", "training"),
+        ({}, (-0.9, 0.4), {}, "a", "training"),
+        ({}, (0.02, 0.3), {}, None, "uncertain"),
+        ({}, (0.3, 0.03), {}, None, "siblings"),
+        ({}, (0.5, 0.05), {}, None, "siblings"),
+        ({}, (0.02, 0.05, "a"), {}, None, "uncertain"),
+        ({}, (0.02, 0.05), {"drift": 0.3}, None, "far"),
+        ({"vocabularies": (100, 120)}, (0.02, 0.05), {"similarity": 0.3}, None, "shared start"),
+        ({"vocabularies": (120, 100)}, (0.02, 0.05), {}, None, "disagree"),
+        ({"pruned": "a"}, (0.02, 0.05), {}, "b", "pruned"),
+        ({"only_shrank": "a", "expected_rises": 500}, (0.02, 0.05), {}, "b", "removal"),
+        ({"only_shrank": "a", "expected_rises": 2}, (0.02, 0.05), {}, None, "no sign"),
+    ],
+)
+def test_the_direction_from_training(facts, fork, training, upstream, rule):
+    found, fork = OneWayChanges(**facts), Fork(**dict(zip(FORK_FIELDS, fork, strict=False)))
+    ruling = rules.direct(found, Training(fork=fork, **training))
+    assert ruling == (upstream, rule)
+    assert sentences.direction(found, fork, ruling, NAMES).endswith(".")

@@ -19,7 +19,7 @@ from huggingface_hub import ModelCard
 from tests.support.results import catalogue, model, related
 from weightprint.errors import MissingExtraError, SourceError, UsageError
 from weightprint.reports.exports import export, send
-from weightprint.results import Claim, Lineage
+from weightprint.results import Claim, Edge, Lineage
 
 PARENTS = {"chat": ["base"], "code": ["base"], "chat-q4": ["chat"], "merged": ["chat", "code"]}
 EMPTY = Lineage(models=(), pairs=(), tree=())
@@ -139,17 +139,30 @@ def test_a_missing_extra_names_the_install_command(name, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "block"),
     [
-        ("chat", {"base_model": "base"}),
-        ("chat-q4", {"base_model": "chat", "base_model_relation": "quantized"}),
-        ("merged", {"base_model": ["chat", "code"], "base_model_relation": "merge"}),
+        ("chat", {"base_model": "org/base"}),
+        ("chat-q4", {"base_model": "org/chat", "base_model_relation": "quantized"}),
+        ("merged", {"base_model": ["org/chat", "org/code"], "base_model_relation": "merge"}),
         ("student", {}),
         ("right", {}),
         ("loner", {}),
     ],
 )
 def test_a_card_names_only_established_parents(name, block):
-    card = ModelCard(f"---\n{export(catalogue(), 'model-card', name)}---\n")
-    assert card.data.to_dict() == block
+    on_hub = tuple(replace(each, source=f"hf://org/{each.name}") for each in catalogue().models)
+    text = export(replace(catalogue(), models=on_hub), "model-card", name)
+    assert ModelCard(f"---\n{text}---\n").data.to_dict() == block
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "hub_id"),
+    [("base", "/m/base", None), ("run/base", "/m/run/base", None), ("org/b", "/m/base", "org/b")],
+)
+def test_a_card_gives_no_local_name_as_a_base_model(name, source, hub_id):
+    edge = Edge(parent=name, child="tuned", direct=True)
+    lineage = Lineage(models=(model(name, source=source), model("tuned")), pairs=(), tree=(edge,))
+    text = export(lineage, "model-card", "tuned")
+    assert yaml.safe_load(text) == (hub_id and {"base_model": hub_id})
+    assert f"# from {name}" in text
 
 
 def test_a_confirmed_claim_gives_a_parent_by_its_hub_id():
@@ -164,7 +177,7 @@ def test_a_confirmed_claim_gives_a_parent_by_its_hub_id():
             related("copy", "nickname"),
             related("copy", "tuned", 0.0),
         ),
-        tree=(),
+        tree=(Edge(parent="nickname", child="tuned", direct=False, basis="declared"),),
         claims=(Claim(model="tuned", parent="nickname", status="confirmed", reason=""),),
     )
     blocks = list(yaml.safe_load_all(export(lineage, "model-card")))

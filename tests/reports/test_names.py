@@ -23,11 +23,12 @@ from tests.support.results import detailed, model, related, screen
 from weightprint.reports import markdown
 from weightprint.reports.exports import export
 from weightprint.reports.html import pages
-from weightprint.reports.terminal import views
+from weightprint.reports.terminal import ancestry, views
 from weightprint.results import (
     Claim,
     Edge,
     Identification,
+    Indexed,
     LayerMix,
     Lineage,
     Match,
@@ -100,8 +101,8 @@ def assert_all_shown(text):
     "view",
     [
         views.pair_view(replace(PAIR, diff=None)),
-        views.lineage_view(LINEAGE),
-        views.indexed_view(LINEAGE.models, LINEAGE.pairs),
+        ancestry.lineage_view(LINEAGE),
+        views.indexed_view(Indexed(models=LINEAGE.models, pairs=LINEAGE.pairs)),
         views.merge_view(
             Merge(
                 model=ALL,
@@ -162,7 +163,8 @@ def test_in_json_exports():
 def test_in_a_model_card():
     tree = tuple(Edge(parent=name, child="root", direct=True, weight=0.1) for name in NAMES)
     block = export(replace(LINEAGE, tree=tree), "model-card", "root")
-    assert set(yaml.safe_load(block.encode())["base_model"]) == set(SHOWN)
+    assert yaml.safe_load(block.encode()) is None
+    assert all(name in block for name in SHOWN)
     assert not ACTING.search(block)
 
 

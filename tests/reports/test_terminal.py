@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from tests.support.results import catalogue, crowd, detailed, model, related, screen, shift
-from weightprint.reports.terminal import views
-from weightprint.results import Edge, Lineage, Merge, Pair
+from weightprint.reports.terminal import ancestry, views
+from weightprint.results import Edge, Indexed, Lineage, Merge, Pair
 
 
 def with_cells(pair, cells):
@@ -64,7 +64,7 @@ def test_the_verdict_names_the_descendant_first(upstream, words):
 
 
 def test_lineage_shows_merges_indirect_edges_peers_and_claims():
-    assert screen(views.lineage_view(catalogue())).splitlines()[:24] == [
+    assert screen(ancestry.lineage_view(catalogue())).splitlines()[:24] == [
         "Family of 6",
         "└── base",
         "    ├── chat",
@@ -93,7 +93,7 @@ def test_lineage_shows_merges_indirect_edges_peers_and_claims():
 
 
 def test_a_long_chain_of_checkpoints_keeps_every_name_and_parent():
-    shown = screen(views.lineage_view(crowd(1000, 1000, children=1)), width=120)
+    shown = screen(ancestry.lineage_view(crowd(1000, 1000, children=1)), width=120)
     assert shown.count("── org/model-") == 1000
     assert "from org/model-0998: modified" in shown
 
@@ -104,7 +104,7 @@ def test_copies_under_one_parent_are_still_shown_as_identical():
         pairs=(related("p", "x"), related("p", "y"), related("x", "y", 0.0, kind="identical")),
         tree=tuple(Edge(parent="p", child=child, direct=True) for child in "xy"),
     )
-    assert "relative of x: identical" in screen(views.lineage_view(lineage))
+    assert "relative of x: identical" in screen(ancestry.lineage_view(lineage))
 
 
 def test_new_pairs_take_a_line_each_with_an_arrow_only_from_a_known_ancestor():
@@ -113,7 +113,7 @@ def test_new_pairs_take_a_line_each_with_an_arrow_only_from_a_known_ancestor():
         related("chat", "code", 0.2, upstream=None),
         Pair(a="chat", b="blob", verdict="inconclusive"),
     ]
-    lines = screen(views.indexed_view([model("chat")], pairs)).splitlines()
+    lines = screen(views.indexed_view(Indexed(models=(model("chat"),), pairs=pairs))).splitlines()
     assert [line.split() for line in lines[-4:-1]] == [
         ["base", "->", "chat", "modified", "0.05"],
         ["chat", "code", "modified", "0.2"],
@@ -128,7 +128,7 @@ def test_a_merge_that_its_parents_do_not_explain_says_so_first():
 
 def test_an_empty_catalogue_says_how_to_fill_it():
     empty = Lineage(models=(), pairs=(), tree=())
-    for view in (views.lineage_view(empty), views.models_view([])):
+    for view in (ancestry.lineage_view(empty), views.models_view([])):
         assert "weightprint index" in screen(view)
 
 

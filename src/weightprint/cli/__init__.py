@@ -9,7 +9,17 @@ from typing import Annotated
 
 import typer
 
-from weightprint.cli import bgz7, compare, index, inspect, maintenance, report, serve, verify
+from weightprint.cli import (
+    ancestry,
+    bgz7,
+    compare,
+    index,
+    inspect,
+    maintenance,
+    report,
+    serve,
+    verify,
+)
 from weightprint.cli.output import BAD_INPUT, Warnings, tell
 from weightprint.errors import WeightprintError, first_error
 
@@ -23,7 +33,9 @@ app = typer.Typer(
 
 app.command()(index.index)
 app.command()(compare.compare)
-app.command()(compare.lineage)
+app.command()(ancestry.lineage)
+app.command()(ancestry.descendants)
+app.command()(ancestry.declare)
 app.command()(index.identify)
 app.command()(compare.decompose)
 app.command(context_settings={"ignore_unknown_options": True})(compare.diff)

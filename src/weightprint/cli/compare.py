@@ -1,4 +1,4 @@
-"""`compare`, `lineage`, `decompose` and `diff`: the questions about models."""
+"""`compare`, `decompose` and `diff`: the questions about models."""
 
 from typing import Annotated
 
@@ -27,16 +27,6 @@ def compare(
     with progress_bars() as progress:
         pair = weightprint.compare(a, b, shift_threshold=shift_threshold, progress=progress)
     emit(pair, lambda: views.pair_view(pair), as_json)
-
-
-def lineage(
-    model: Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)] = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Show the catalogue's family trees, or that of one model."""
-    with progress_bars() as progress:
-        found = weightprint.get_lineage(model, progress=progress)
-    emit(found, lambda: views.lineage_view(found), as_json)
 
 
 def decompose(

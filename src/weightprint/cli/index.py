@@ -81,7 +81,7 @@ def index(
         with progress_bars() as progress:
             indexed, failures = Session(Store.open(), progress=progress).index(requests)
     if indexed.models:
-        emit(indexed, lambda: views.indexed_view(indexed.models, indexed.pairs), as_json)
+        emit(indexed, lambda: views.indexed_view(indexed), as_json)
     for message in dict.fromkeys(map(str, failures)):
         tell("Error", message)
     if failures:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import weightprint
+from weightprint.cli.ancestry import fail_if_damaged
 from weightprint.cli.output import MODEL_HELP, progress_bars, tell
 from weightprint.errors import UsageError
 from weightprint.output import whole_file
@@ -29,12 +30,13 @@ def report(
     with progress_bars() as progress:
         match models or []:
             case [a, b]:
-                page = _pair_page(weightprint.compare(a, b, progress=progress))
+                _write(output, _pair_page(weightprint.compare(a, b, progress=progress)))
             case [_, _, *_]:
                 raise UsageError("Give two models, one for its family, or none for the catalogue.")
             case model:
-                page = catalogue_page(weightprint.get_lineage(*model, progress=progress))
-    _write(output, page)
+                lineage = weightprint.get_lineage(*model, progress=progress)
+                _write(output, catalogue_page(lineage))
+                fail_if_damaged(lineage)
 
 
 def export(
@@ -76,10 +78,11 @@ def export(
         tell("Sent", counted(exports.send(lineage, url), "event"))
     if not output and not url:
         print(exports.export(lineage, format, name), end="")
+    fail_if_damaged(lineage)
 
 
 def _pair_page(pair: Pair) -> str:
-    from weightprint.pipeline.claims import claims_of
+    from weightprint.pipeline.lineage import claims_of
     from weightprint.reports.html.pages import pair_page
     from weightprint.store.store import Store
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from weightprint.results import Side
+from weightprint.results import Fork, Side
 
 Outcome = TypeVar("Outcome", covariant=True)
 
@@ -79,3 +79,19 @@ class OneWayChanges:
     """Whether the unmatched layers are as initialised, or were trained with another model."""
     unit_gains: tuple[int, int] = (0, 0)
     """Under a rotation, how many norm gains of each are all ones."""
+    pruned: Side | None = None
+    """The side that lacks the other's small weights, and nothing else."""
+    only_shrank: Side | None = None
+    """The side on which no line has a larger norm, along one axis of each matrix."""
+    expected_rises: float = 0
+    """How many lines would have by chance, if the other side had been trained from it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """What the difference between two models shows, taken as the work of an optimizer."""
+
+    fork: Fork | None = None
+    drift: float = 0
+    """Of the median changed matrix."""
+    similarity: float = 1

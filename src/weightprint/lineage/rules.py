@@ -1,10 +1,14 @@
 """From the facts about a pair to its verdict, its kind and its direction. The first rule wins."""
 
 from collections.abc import Iterator
+from statistics import NormalDist
 
 from weightprint.lineage import thresholds as th
-from weightprint.lineage.evidence import Differences, Matches, OneWayChanges, Ruling
-from weightprint.results import OTHER_SIDE, Kind, Side, Verdict
+from weightprint.lineage.evidence import Differences, Matches, OneWayChanges, Ruling, Training
+from weightprint.results import OTHER_SIDE, Fork, Kind, Side, Verdict
+
+MOST_CONFIDENCE = 0.999
+"""The error is itself an estimate, so a normal tail beyond this would be false precision."""
 
 
 def judge_kinship(found: Matches) -> Ruling[Verdict]:
@@ -44,7 +48,7 @@ def classify(found: Differences) -> Ruling[Kind | None]:
 def one_way_signs(found: OneWayChanges) -> Iterator[Ruling[Side]]:
     """The upstream side, by each change that shows one."""
     bits = found.extra_bits
-    # A copy that was widened again lies on the coarse grid, far closer than the rounding error.
+    # A low-precision copy saved in a wider type differs by far less than rounding predicts.
     if bits and found.rounding_seen >= th.ROUNDING_SHARE and (min(bits) > 0 or max(bits) < 0):
         yield Ruling("a" if bits[0] > 0 else "b", "precision")
     in_a, in_b = found.vocabularies
@@ -54,6 +58,10 @@ def one_way_signs(found: OneWayChanges) -> Iterator[Ruling[Side]]:
         yield Ruling(found.deeper if rule == "selection" else OTHER_SIDE[found.deeper], rule)
     if min(found.unit_gains) == 0 < max(found.unit_gains):
         yield Ruling("a" if found.unit_gains[1] else "b", "folded gains")
+    if found.pruned:
+        yield Ruling(OTHER_SIDE[found.pruned], "pruned")
+    elif found.only_shrank and found.expected_rises >= th.EXPECTED_RISES:
+        yield Ruling(OTHER_SIDE[found.only_shrank], "removal")
 
 
 def _depth_rule(found: OneWayChanges) -> str | None:
@@ -66,7 +74,49 @@ def _depth_rule(found: OneWayChanges) -> str | None:
     return None if found.silent_layers else "selection"
 
 
-def upstream_of(signs: list[Ruling[Side]]) -> Side | None:
-    """The side that every sign points to."""
-    sides = {sign.outcome for sign in signs}
-    return sides.pop() if len(sides) == 1 else None
+def usable_fork(changes: OneWayChanges, training: Training) -> Fork | None:
+    """The fork, unless the two are too far apart for it or differ by a removal."""
+    is_removal = changes.pruned or changes.only_shrank
+    return None if is_removal or training.drift > th.FAR_DRIFT else training.fork
+
+
+def all_signs(changes: OneWayChanges, fork: Fork | None) -> list[Ruling[Side]]:
+    side = side_of(fork) if fork else None
+    return [*one_way_signs(changes), *([Ruling(side, "training")] if side else [])]
+
+
+def direct(changes: OneWayChanges, training: Training) -> Ruling[Side | None]:
+    """The upstream side of a pair that has no other relative to help."""
+    if training.similarity < th.SHARED_START:
+        return Ruling(None, "shared start")
+    fork = usable_fork(changes, training)
+    if signs := all_signs(changes, fork):
+        sides = {sign.outcome for sign in signs}
+        return signs[0] if len(sides) == 1 else Ruling(None, "disagree")
+    if fork:
+        return Ruling(None, "siblings" if are_siblings(fork) else "uncertain")
+    return Ruling(None, "far" if training.drift > th.FAR_DRIFT else "no sign")
+
+
+def side_of(fork: Fork) -> Side | None:
+    """The side at which the fork lies, if clearly so."""
+    side: Side = "a" if fork.position < 0.5 else "b"
+    position = min(fork.position, 1 - fork.position)
+    is_clear = position < th.PARENT_POSITION and 0.5 - position > th.SIDE_Z * fork.error
+    return side if is_clear and fork.decayed != side else None
+
+
+def are_siblings(fork: Fork) -> bool:
+    """Whether each has clearly moved from the fork."""
+    nearer = min(fork.position, 1 - fork.position)
+    return nearer - th.SIBLING_Z * fork.error > th.SIBLING_POSITION
+
+
+def rules_out_b(fork: Fork) -> bool:
+    """Whether `b` is surely not the ancestor of `a`."""
+    return fork.decayed == "b" or 1 - fork.position > th.REVERSAL_Z * fork.error
+
+
+def confidence(fork: Fork) -> float:
+    """Φ(|1/2 − position| / error): the chance that the fork lies in the half that it seems to."""
+    return min(NormalDist().cdf(abs(0.5 - fork.position) / fork.error), MOST_CONFIDENCE)

@@ -7,8 +7,9 @@ from weightprint.lineage import thresholds as th
 from weightprint.lineage.evidence import Differences, Matches, OneWayChanges, Ruling
 from weightprint.lineage.match.layers import Layer, layer_of
 from weightprint.lineage.pair.alignment import Alignment
+from weightprint.lineage.rules import all_signs
 from weightprint.lineage.statistics import relative, unread_share
-from weightprint.results import Side
+from weightprint.results import Fork, Side
 
 LISTED_LAYERS = 16
 SIGNS = {
@@ -19,6 +20,16 @@ SIGNS = {
     "untrained layers": "The extra layers of {new} were not trained with its others.",
     "selection": "The layers of {new} are a selection of those of {old}.",
     "folded gains": "{new} has its norm gains folded into its matrices.",
+    "pruned": "{new} is pruned: it lacks small weights that {old} has.",
+    "removal": "Part of {old} was taken away in {new}: its lines only lost norm.",
+    "training": "{new} looks trained from {old}: the lines that moved more grew more in it "
+    "({fork}).",
+    "siblings": "Each has moved from a common ancestor ({fork}).",
+    "uncertain": "The two alone do not show which came first ({fork}).",
+    "far": "The two are too far apart to show which came first.",
+    "no sign": "The two alone do not show which came first.",
+    "shared start": "The two are so far apart that a shared initialisation would explain what "
+    "they have in common, so neither is called upstream.",
 }
 
 
@@ -60,12 +71,20 @@ def kind(found: Differences, rule: str) -> str:
     }[rule]
 
 
-def direction(found: OneWayChanges, signs: list[Ruling[Side]], names: tuple[str, str]) -> str:
-    words = ["The signs of direction disagree."] * (len({sign.outcome for sign in signs}) > 1)
-    for side, rule in signs:
-        old, new = names if side == "a" else names[::-1]
-        words.append(SIGNS[rule].format(old=old, new=new, tokens=sorted(found.vocabularies)))
-    return " ".join(words) or "The two alone do not show which came first."
+def direction(
+    found: OneWayChanges, fork: Fork | None, ruling: Ruling[Side | None], names: tuple[str, str]
+) -> str:
+    if ruling.rule == "disagree":
+        signs = (direction(found, fork, sign, names) for sign in all_signs(found, fork))
+        return " ".join(["The signs of direction disagree.", *signs])
+    old, new = names[::-1] if ruling.outcome == "b" else names
+    where = ""
+    if fork:
+        position = 1 - fork.position if ruling.outcome == "b" else fork.position
+        where = f"the fork is at {position:.2f} ± {fork.error:.2f}, from 0 at {old} to 1 at {new}"
+    return SIGNS[ruling.rule].format(
+        old=old, new=new, tokens=sorted(found.vocabularies), fork=where
+    )
 
 
 def _numbers(layers: list[Layer]) -> str:

@@ -123,30 +123,80 @@ FRESH_SCATTER = 0.1
 """Rows that scatter by less than this share of the usual variance started from one value."""
 MEAN_ROW_Z = 3
 """Trained embeddings have a mean row that stands this many standard errors from zero."""
+KEPT_MATRICES = 0.75
+"""The share of changed matrices that must show a removal. Pruning and projection show in all."""
+REMOVED_RANGE = (1 / 3, 3)
+"""A removal takes ‖B−A‖² off the squared norm. Sixteen bins misjudge a rank-1 change this much."""
+PRUNED_QUARTIC = 2.5
+"""Zeroing small weights lowers Σw⁴ by at most this times σ²·ΔΣw²: by 0.1 at 30% sparsity, and by
+1 at 2:4. A change that is independent of the weights gives 6."""
+EXPECTED_RISES = 20
+"""If chance should have raised the norms of this many lines and none rose, it was no training."""
 
-# The tree
+# Direction from training. Set on the calibration half of `benchmarks.ancestry`.
 
-ORTHOGONAL = 0.1
-"""The share of the shorter path along which two paths may run together. A child's change and its
-parent's give under 0.05. Without their parent, two siblings of equal drift give 0.5."""
-ORTHOGONAL_FAR, FAR_COSINE = 0.25, 0.01
-"""Where one path is many times longer, even this cosine is a share of up to the first."""
-NEAR_ORTHOGONAL = 0.18
-"""Fine-tunes on like data run together by up to 0.35, but hardly in a tenth of their matrices."""
-COLLINEAR = -0.2
-"""Checkpoints of one run keep their heading, and a mixture lies in line with its parents."""
-PLAIN_GROWTH = 2.0
-"""Training adds about ‖change‖² to the squared norm. Over twice that is decay or chance."""
-SURE_GROWTH_Z, FAINT_GROWTH_Z = 2.5, 1.5
-"""The t statistic of norm growth that points an edge; the second where another already leaves."""
-LIKE_GROWTH, FULL_GROWTH = 0.6, 0.85
-"""Shares of the growth on neighbouring edges. A sibling with twice the drift reaches 0.6."""
+FORK_MATRICES = 4
+"""The spread of fewer changed matrices gives no standard error."""
+FAR_DRIFT = 0.2
+"""Beyond it, long training has reshaped the norms: distilled students give 0.35 to 0.45."""
+SHARED_START = 0.5
+"""Two runs from one random initialisation can keep this cosine."""
+QUANTIZED_SHARE = 0.1
+"""The share of the squared distance that quantization may cause. Its noise looks like training."""
+PARENT_POSITION = 0.25
+"""The largest fork position of an ancestor. Fine-tunes give −0.3 to 0.2."""
+SIDE_Z = 2.5
+"""Standard errors between a position and 1/2, the position of siblings that moved as far."""
+REVERSAL_Z = 3.3
+"""Standard errors between a position and 1, to rule out the opposite direction."""
+SIBLING_POSITION, SIBLING_Z = 0.2, 2
+"""Two models are siblings if the fork lies this many standard errors beyond that from each."""
+LEAST_ERROR, DRIFT_ERROR = 0.03, 3e-4
+"""Training also scales rows on purpose, alike in all matrices. That adds an error of the first,
+and of the second over the drift."""
+ROUNDED_DECAY = 0.1
+"""16-bit floats round weight decay away in rows that barely moved. That biases a matrix's position
+by about this times (decay / d)·√(rounding / d), over the coefficient of variation of d."""
+DECAY_GROWTH = 1.0
+"""A significant loss of squared norm, beyond what the position explains, shows weight decay if it
+is this many times ‖B−A‖²."""
+
+# The tree. Angles are measured after whitening: see `tree.geometry`.
+
+MISSING_SHARE = 0.25
+"""How much of its parent's last change a child may lack. Children lack under 0.03 of it, and
+siblings trained on the same data over 0.6."""
+RUN_SHARE, SWEEP_SHARE = 0.08, 0.5
+"""The next checkpoint of a run extends the last step by 0.15 to 0.35 of it. The same run at twice
+the learning rate extends it by 0.7, and is a sibling."""
+COSINE_ERROR = 0.03
+"""The cosine that changes on unrelated data reach, taken as the standard error of an angle."""
+LONGEST_REACH = 15
+"""Beside a change this many times longer, that cosine alone accounts for half of a short one."""
+ORTHOGONAL = 0.06
+"""Two branches with a smaller cosine part at the model itself."""
+OPPOSED = -0.12
+"""Two branches with a lower cosine lie on a line through the model: one is not its child."""
+STRAIGHT = -0.6
+"""With a lower cosine, the model is an average of the two, trained a little or not at all."""
+SHARED_TRUNK = 0.3
+"""Siblings trained on the same data reach a cosine of 0.2. More suggests a missing parent."""
+REVERTED_SHARE, REVERTED_OF = 0.1, 50
+"""A child has its grandparent's exact value in under this share of at least this many places where
+its parent is three rounding steps from it. DARE and TIES drop changes, and so have far more."""
+NEARLY_NEAREST = 1.03
+"""A claimed parent may be this many times further off than the nearest relative: drift's error."""
 
 # Merges
 
 UNEXPLAINED = 0.05
 """A fit explains a model if it leaves under this share of the squared distance to the nearest
 parent. A parent amid eight children, the likeliest impostor, leaves an eighth."""
+MERGE_ROUNDING = 0.25
+"""In the tree, a merge must fit to within rounding, and that rounding must be under this share of
+the squared distance to its nearest parent. A checkpoint only lies near such a fit."""
+LONGEST_TASK_VECTOR = 3
+"""The largest sum of weights that task arithmetic is searched for."""
 SPLICED_SHARE = 0.9
 """Parents of a splice differ in this share of matrices: all but an untrained head or table."""
 LEAST_WEIGHT = 0.02

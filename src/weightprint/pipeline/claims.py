@@ -1,14 +1,14 @@
-"""The parents that cards name, found in the catalogue and held against the weights."""
+"""What cards, training runs and users claim, with each parent found in the catalogue."""
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 
-from weightprint.lineage.claims import judge
-from weightprint.lineage.pair.compare import compare, flipped
-from weightprint.results import Claim, Pair
-from weightprint.store.records import CatalogueEntry, Version
-from weightprint.store.store import Store
+from weightprint.grouping import grouped
+from weightprint.lineage.assertion import Assertion
+from weightprint.results import Model
+from weightprint.store.records import CatalogueEntry
 
 # The Hub moved its oldest models into these organisations. Cards still name them without.
 LEGACY_OWNERS = (
@@ -38,54 +38,36 @@ class NameResolver:
         return self.find(_plain(claimed).rpartition("/")[2], claimant)
 
 
-def claims_of(store: Store, name: str) -> list[Claim]:
-    """Each parent that a model's card names, confirmed, contradicted or unchecked."""
-    return list(judge_claims(store, [store.version(name)], store.relatives.pairs([name])))
-
-
-def claims_around(store: Store, name: str) -> list[Claim]:
-    """The claims that a model makes, and those of other models that name it as their parent."""
-    resolver = NameResolver(store.catalogue.entries())
-    claimants = [
-        version
-        for other, version in store.catalogue.current().items()
-        if other == name
-        or any(resolver.find(parent, other) == name for parent in version.model.claimed_parents)
-    ]
-    claims = judge_claims(store, claimants, store.relatives.pairs([name]))
-    return [claim for claim in claims if name in (claim.model, claim.parent)]
-
-
-def judge_claims(
-    store: Store, versions: Collection[Version], pairs: Iterable[Pair]
-) -> Iterator[Claim]:
-    claimants = [version for version in versions if version.model.claimed_parents]
-    if not claimants:
-        return
-    resolver = NameResolver(store.catalogue.entries())
-    stored = {(pair.a, pair.b): pair for pair in pairs}
-
-    def against(parent: str, child: Version) -> Claim:
-        name = child.label
-        if (name, parent) in stored:
-            pair = flipped(stored[name, parent])
-        else:
-            pair = stored.get((parent, name)) or compare(
-                store.fingerprint(parent), store.fingerprint(child), (parent, name), detail=False
+def assertions(
+    models: Mapping[str, Model], resolver: NameResolver, declared: Mapping[str, Sequence[str]]
+) -> Iterator[Assertion]:
+    """Every claim that is made of these models, which are given by label."""
+    for label, model in models.items():
+        # A declaration is of the model as it is now, not of its older versions.
+        for parent in declared.get(label, ()):
+            found = resolver.find(parent, model.name)
+            relation = "merge" if len(declared[label]) > 1 else None
+            yield Assertion(label, found or parent, "user", relation, is_catalogued=bool(found))
+        for parent in model.claimed_parents:
+            found = resolver.find(parent, model.name)
+            guessed = None if found else resolver.guess(parent, model.name)
+            yield Assertion(
+                label,
+                found or guessed or parent,
+                "card",
+                model.claimed_relation,
+                is_catalogued=bool(found or guessed),
+                guessed_from=parent if guessed else None,
             )
-        return judge(name, parent, pair, child.model.claimed_relation)
+    yield from (Assertion(later, earlier, "run") for earlier, later in run_steps(models))
 
-    def claim(claimed: str, child: Version) -> Claim:
-        if parent := resolver.find(claimed, child.model.name):
-            return against(parent, child)
-        # A guess from the bare name may confirm a claim, but is too weak to contradict one.
-        guessed = resolver.guess(claimed, child.model.name)
-        if guessed and (judged := against(guessed, child)).status == "confirmed":
-            return judged
-        return judge(child.label, claimed, None, child.model.claimed_relation)
 
-    for child in claimants:
-        yield from (claim(claimed, child) for claimed in child.model.claimed_parents)
+def run_steps(models: Mapping[str, Model]) -> Iterator[tuple[str, str]]:
+    """Each checkpoint of a run with the next. A run's final model may repeat its last step."""
+    saved = sorted((m.run, m.step, label) for label, m in models.items() if m.run and m.step)
+    for run in grouped(saved, lambda entry: entry[0]).values():
+        for earlier, later in pairwise(grouped(run, lambda entry: entry[1]).values()):
+            yield from ((earlier[0][2], label) for *_, label in later)
 
 
 def _plain(name: str) -> str:

@@ -1,6 +1,7 @@
 """Name a checkpoint's relatives from a small sample of its rows. Nothing is stored."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import anyio
 import numpy as np
@@ -8,15 +9,19 @@ import numpy as np
 from weightprint.concurrency import map_at_once
 from weightprint.errors import FormatError, UsageError
 from weightprint.fingerprint.arrays import fingerprint_arrays
+from weightprint.fingerprint.model import Fingerprint
 from weightprint.formats import encodings
 from weightprint.formats.checkpoint.reader import read_checkpoint
 from weightprint.formats.encodings.rows import read_rows
-from weightprint.formats.model import Matrix
+from weightprint.formats.model import Checkpoint, Matrix
 from weightprint.lineage.match.links import spread
+from weightprint.lineage.pair.compare import why_incomparable
 from weightprint.lineage.search.identify import recognize
 from weightprint.lineage.statistics import is_testable
+from weightprint.lineage.thresholds import UNREAD_LIMIT
 from weightprint.pipeline.resolve import opened
-from weightprint.results import Identification
+from weightprint.pipeline.unread import mostly_unread, unread_among
+from weightprint.results import Identification, Unread
 from weightprint.sources.credentials import Credentials
 from weightprint.store.store import Store
 
@@ -38,16 +43,36 @@ async def identify_source(
             raise UsageError(f"{files.location} is an adapter. Index it, or identify its base.")
         chosen = _choose(checkpoint.matrices)
         if not chosen:
-            raise FormatError(f"{files.location} has no matrix that can be sampled.")
+            raise FormatError(f"{files.location} could not be read: no matrix can be sampled.")
         rows = await map_at_once(lambda m: read_rows(files, m, 0, _rows(m)), chosen, MAX_REQUESTS)
     finite = (np.nan_to_num(values, posinf=0, neginf=0) for values in rows)
     arrays = {matrix.name: values for matrix, values in zip(chosen, finite, strict=True)}
-    matches = await anyio.to_thread.run_sync(
-        lambda: recognize(
-            fingerprint_arrays(arrays), store.relatives.signatures(), store.fingerprint
-        )
+    found = await anyio.to_thread.run_sync(_recognize, store, fingerprint_arrays(arrays))
+    return replace(
+        found,
+        bytes_read=sum(sum(_ranges(matrix)) for matrix in chosen),
+        unread=(*_unread_source(files.location, checkpoint), *found.unread),
     )
-    return Identification(matches=tuple(matches), bytes_read=sum(sum(_ranges(m)) for m in chosen))
+
+
+def _recognize(store: Store, sample: Fingerprint) -> Identification:
+    unread = list(unread_among(store, store.catalogue.models()))
+
+    def load(name: str) -> Fingerprint | None:
+        model = store.fingerprint(name)
+        if reason := why_incomparable(model, sample):
+            unread.append(Unread(name=name, reason=reason))
+        return None if reason else model
+
+    matches = recognize(sample, store.relatives.signatures(), load)
+    return Identification(matches=tuple(matches), bytes_read=0, unread=tuple(unread))
+
+
+def _unread_source(name: str, checkpoint: Checkpoint) -> Iterator[Unread]:
+    unread = sum(entry.unread_values for entry in checkpoint.skipped)
+    share = unread / (unread + sum(matrix.rows * matrix.columns for matrix in checkpoint.matrices))
+    if share > UNREAD_LIMIT:
+        yield mostly_unread(name, share)
 
 
 def _rows(matrix: Matrix) -> int:

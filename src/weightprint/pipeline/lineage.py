@@ -1,50 +1,31 @@
-"""Lineage over the store: record a model's pairs, and answer questions from them."""
+"""Answer questions of lineage from the store."""
 
-import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import lru_cache
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from weightprint.errors import DamagedStoreError, UsageError
-from weightprint.fingerprint.model import Fingerprint
+from weightprint.grouping import DisjointSets, grouped
 from weightprint.lineage.pair.compare import compare, flipped
-from weightprint.lineage.search.signature import shortlist, signature
-from weightprint.pipeline.claims import judge_claims
-from weightprint.results import Lineage, Pair
-from weightprint.store.records import Version
-from weightprint.store.relatives import Finding
+from weightprint.pipeline.relatives import ends, finish_searches, measure
+from weightprint.pipeline.relatives import record_lineage as record_lineage
+from weightprint.pipeline.unread import unread_among
+from weightprint.results import Claim, Descendants, Lineage, Pair, PossibleDescendant, Unread
 from weightprint.store.store import Store
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:  # A comparison of two models alone should not wait for the tree's imports.
+    from weightprint.pipeline.family import TracedFamily
 
 # Up to this size, every pair of a family is stored.
 STORED_FAMILY = 50
-# Manifests held at once while a tree is traced; that of a large model takes tens of megabytes.
-CACHED_FINGERPRINTS = 16
 # Enough for a parent, its own parent and several siblings, while `compare` stays quick.
 TRACED_RELATIVES = 16
 
 
-def record_lineage(store: Store, name: str) -> None:
-    """Find the relatives of this model, and of any other that still needs it.
-
-    A version is in the catalogue before it looks for relatives, so of two runs that overlap, at
-    least one sees the other. Both would measure their pair the same way round.
-    """
-    version = store.version(name)
-    for unfinished in store.catalogue.unfinished():
-        try:
-            with _unless_removed(store, unfinished):
-                _record(store, unfinished)
-        except DamagedStoreError as error:
-            if unfinished.key == version.key:
-                raise
-            log.warning("The lineage of %s is not recorded: %s", unfinished.label, error)
-
-
 def pairs_of(store: Store, names: Collection[str]) -> list[Pair]:
     """The stored pairs of these models, with the directions that their relatives show."""
-    return upstream_first(_among_relatives(store, store.relatives.pairs(names)) if names else ())
+    pairs = store.relatives.pairs(names) if names else []
+    return upstream_first(pair for group in _by_family(pairs) for pair in _directed(store, group))
 
 
 def compare_models(store: Store, a: str, b: str, *, shift_threshold: float | None = None) -> Pair:
@@ -53,13 +34,18 @@ def compare_models(store: Store, a: str, b: str, *, shift_threshold: float | Non
     pair = compare(*fingerprints, names=(a, b), shift_threshold=shift_threshold)
     if pair.kind != "modified" or store.catalogue.count() < 3 or a == b:
         return pair
-    with suppress(DamagedStoreError):
-        record_lineage(store, a)
-    around = [p for p in store.relatives.pairs([a, b]) if _names(p) != {a, b}]
-    return _among_relatives(store, [pair, *around], first=(a, b))[0]
+    record_lineage(store, a)
+    around = [p for p in store.relatives.pairs([a, b]) if ends(p) != {a, b}]
+    return _directed(store, [pair, *around], first=(a, b))[0]
 
 
-def _among_relatives(store: Store, pairs: list[Pair], first: Sequence[str] = ()) -> list[Pair]:
+def _by_family(pairs: Sequence[Pair]) -> Iterable[list[Pair]]:
+    names = sorted({name for pair in pairs for name in ends(pair)})
+    families = DisjointSets(names, ((p.a, p.b) for p in pairs if p.verdict == "related"))
+    return grouped(pairs, lambda pair: families.leader(pair.a)).values()
+
+
+def _directed(store: Store, pairs: list[Pair], first: Sequence[str] = ()) -> list[Pair]:
     """Give the nearest of these pairs the direction that the tree of their models shows."""
     related = sorted(
         (p for p in pairs if p.verdict == "related"), key=lambda p: -(p.similarity or 0)
@@ -69,49 +55,123 @@ def _among_relatives(store: Store, pairs: list[Pair], first: Sequence[str] = ())
     if len(versions) < 3:
         return pairs
     from weightprint.lineage.tree.families import trace
+    from weightprint.pipeline.family import loader
 
-    known = {frozenset(_names(p)): p for p in (*store.relatives.pairs(versions), *pairs)}
-    within = [pair for ends, pair in known.items() if ends <= versions.keys()]
-    with suppress(DamagedStoreError):  # A third model's files are no reason to withhold a pair.
-        traced, _ = trace(list(versions), within, _loader(store, versions))
-        known |= {frozenset(_names(pair)): pair for pair in traced}
-    return [known[frozenset(_names(pair))] for pair in pairs]
+    known = {frozenset(ends(p)): p for p in (*store.relatives.pairs(versions), *pairs)}
+    within = [pair for names, pair in known.items() if names <= versions.keys()]
+    found = trace(list(versions), within, loader(store, versions))
+    known |= {frozenset(ends(pair)): pair for pair in found.directed(within)}
+    return [known[frozenset(ends(pair))] for pair in pairs]
 
 
 def get_lineage(store: Store, name: str | None = None, *, every_pair: bool = True) -> Lineage:
     """Every family in the catalogue, or that of one model. Finishes any search left undone.
 
+    Damage to one model's family is an error. In the whole catalogue, it is listed in `unread`.
+
     Args:
         every_pair: Measure the model's pairs that a large family does not store.
     """
-    from weightprint.lineage.tree.families import trace
-
-    for unfinished in store.catalogue.unfinished():
-        with _unless_removed(store, unfinished):
-            _record(store, unfinished)
     if name is None:
-        versions = store.catalogue.current()
-        stored = store.relatives.pairs()
-    else:
-        if not (version := store.version(name)).current:
-            raise UsageError(f"Lineage covers current versions only. Use `compare` for {name}.")
-        name = version.model.name
-        family, stored = _family(store, name)
-        versions = store.catalogue.current(family.union(*map(_names, stored)))
+        return _whole_catalogue(store)
+    family = _family(store, name := _current(store, name))
+    pairs, versions = list(family.pairs), dict(family.versions)
+    if every_pair and len(versions) > STORED_FAMILY and name in versions:
+        known = {name}.union(*(ends(pair) for pair in pairs if name in ends(pair)))
+        others = [version for other, version in versions.items() if other not in known]
+        extra = (finding.pair for finding in measure(store, versions[name], others))
+        pairs += (pair for pair in extra if pair.verdict != "unrelated")
+    versions |= store.catalogue.current({n for pair in pairs for n in ends(pair)} - versions.keys())
+    models = [versions[each].model for each in sorted(versions)]
+    return Lineage(
+        models=tuple(models),
+        pairs=tuple(upstream_first(family.ancestry.directed(pairs))),
+        tree=tuple(family.ancestry.tree),
+        claims=tuple(family.claims()),
+        forks=tuple(family.ancestry.forks),
+        unread=tuple(unread_among(store, models)),
+    )
+
+
+def _whole_catalogue(store: Store) -> Lineage:
+    from weightprint.pipeline.family import Knowledge, TracedFamily
+
+    damage, known = finish_searches(store), Knowledge(store)
+    versions = store.catalogue.current()
     # Other runs may have added or removed models between the two queries.
-    stored = [pair for pair in stored if _names(pair) <= versions.keys()]
-    pairs, tree = trace(list(versions), stored, _loader(store, versions))
-    if every_pair and name is not None and len(family) > STORED_FAMILY and name in versions:
-        known = {name}.union(*(_names(pair) for pair in stored if name in _names(pair)))
-        others = [versions[other] for other in family - known if other in versions]
-        extra = (finding.pair for finding in _measure(store, versions[name], others))
-        pairs = [*pairs, *(pair for pair in extra if pair.verdict != "unrelated")]
+    stored = [pair for pair in store.relatives.pairs() if ends(pair) <= versions.keys()]
+    families = DisjointSets(versions, ((p.a, p.b) for p in stored if p.verdict == "related"))
+    by_family = defaultdict(list, grouped(stored, lambda pair: families.leader(pair.a)))
+    pairs: list[Pair] = []
+    tree, claims, forks, unread = [], [], [], []
+    for leader, names in grouped(versions, families.leader).items():
+        try:
+            for name in filter(damage.__contains__, names):
+                raise damage[name]
+            family = TracedFamily(known, {n: versions[n] for n in names}, by_family[leader])
+            judged = list(family.claims())
+            unread += list(unread_among(store, [versions[name].model for name in names]))
+        except DamagedStoreError as error:
+            unread += [Unread(name=name, reason=str(error), damaged=True) for name in names]
+            continue
+        pairs += family.ancestry.directed(family.pairs)
+        tree += family.ancestry.tree
+        forks += family.ancestry.forks
+        claims += judged
     return Lineage(
         models=tuple(version.model for version in versions.values()),
         pairs=tuple(upstream_first(pairs)),
-        tree=tuple(tree),
-        claims=tuple(judge_claims(store, versions.values(), stored)),
+        tree=tuple(sorted(tree, key=lambda edge: (edge.parent, edge.child))),
+        claims=tuple(sorted(claims, key=lambda claim: claim.model)),
+        forks=tuple(forks),
+        unread=tuple(sorted(unread, key=lambda each: each.name)),
     )
+
+
+def claims_around(store: Store, name: str) -> list[Claim]:
+    """The claims that a model makes, and those that name it as a parent, from any family."""
+    from weightprint.pipeline.claims import assertions
+    from weightprint.pipeline.family import Knowledge
+
+    known, version = Knowledge(store), store.version(name)
+    models = {n: v.model for n, v in store.catalogue.current().items()} | {name: version.model}
+    claimed = assertions(models, known.resolver, known.declared)
+    claimants = {each.model for each in claimed if name in (each.model, each.parent)}
+    claimants |= {name} & known.declared.keys()
+    return list(_family(store, *sorted(claimants)).claims(name)) if claimants else []
+
+
+def claims_of(store: Store, name: str) -> list[Claim]:
+    """What is claimed of one model's origin, judged against its family."""
+    return [claim for claim in claims_around(store, name) if claim.model == name]
+
+
+def descendants(store: Store, name: str) -> Descendants:
+    from weightprint.lineage import recall
+
+    family = _family(store, name := _current(store, name))
+    sure = tuple(recall.descendants(family.ancestry, name))
+    possible = {each.name: each for each in recall.possible_descendants(family.ancestry, name)}
+    reached = {name, *(each.name for each in sure)}
+    for other, reason in _unsettled(store, reached | possible.keys()):
+        if other not in reached and other not in family.versions:
+            possible.setdefault(other, PossibleDescendant(name=other, reason=reason))
+    ordered = tuple(possible[each] for each in sorted(possible))
+    return Descendants(model=name, descendants=sure, possible=ordered)
+
+
+def _unsettled(store: Store, names: set[str]) -> Iterator[tuple[str, str]]:
+    """The models of which it is not known whether they are related to these, and why."""
+    models = store.catalogue.models()
+    unread = {each.name: each.reason for each in unread_among(store, models)}
+    yield from unread.items()
+    for pair in store.relatives.pairs(names):
+        if pair.verdict == "inconclusive":
+            yield from ((other, " ".join(pair.evidence)) for other in ends(pair))
+    for name in sorted(names & unread.keys()):
+        yield from (
+            (model.name, f"Too little of {name} could be read to tell.") for model in models
+        )
 
 
 def upstream_first(pairs: Iterable[Pair]) -> list[Pair]:
@@ -120,61 +180,13 @@ def upstream_first(pairs: Iterable[Pair]) -> list[Pair]:
     return sorted(turned, key=lambda pair: (pair.a, pair.b))
 
 
-def _record(store: Store, version: Version) -> None:
-    name, relatives = version.model.name, store.relatives
-    for unsigned in store.catalogue.current(relatives.unsigned()).values():
-        relatives.sign(unsigned, signature(store.fingerprint(unsigned)))
-    fingerprint = store.fingerprint(version)
-    others = (signed for signed in relatives.signatures() if signed[0] != name)
-    wanted = set(shortlist(fingerprint, others))
-    wanted.update(*map(_names, relatives.pairs([name], outdated=True)))
-    wanted.difference_update([name], *map(_names, relatives.pairs([name])))
-    candidates = list(store.catalogue.current(wanted).values())
-    relatives.record(version, _measure(store, version, candidates, fingerprint))
+def _current(store: Store, name: str) -> str:
+    if not (version := store.version(name)).current:
+        raise UsageError(f"Lineage covers current versions only. Use `compare` for {name}.")
+    return version.model.name
 
 
-def _measure(
-    store: Store, version: Version, others: Sequence[Version], own: Fingerprint | None = None
-) -> list[Finding]:
-    """Compare in the order of the names, whichever model came first."""
-    own = own or store.fingerprint(version)
-    findings = []
-    for other in others:
-        with _unless_removed(store, other):
-            sides = [(version, own), (other, store.fingerprint(other))]
-            (a, first), (b, second) = sorted(sides, key=lambda side: side[0].label)
-            findings.append(Finding(a, b, compare(first, second, (a.label, b.label), detail=False)))
-    return findings
+def _family(store: Store, *labels: str) -> "TracedFamily":
+    from weightprint.pipeline.family import TracedFamily
 
-
-@contextmanager
-def _unless_removed(store: Store, version: Version) -> Iterator[None]:
-    """A version's files are gone with good reason if another run has removed it meanwhile."""
-    try:
-        yield
-    except DamagedStoreError:
-        if (now := store.catalogue.find(version.label)) and now.manifest == version.manifest:
-            raise
-
-
-def _family(store: Store, name: str) -> tuple[set[str], list[Pair]]:
-    """The models that related pairs connect to `name`; their pairs, and its inconclusive ones."""
-    family: set[str] = set()
-    found: dict[tuple[str, str], Pair] = {}
-    reached = {name}
-    while frontier := reached - family:
-        family |= frontier
-        for pair in store.relatives.pairs(frontier):
-            found[pair.a, pair.b] = pair
-            if pair.verdict == "related":
-                reached |= _names(pair)
-    pairs = (found[key] for key in sorted(found))
-    return family, [pair for pair in pairs if _names(pair) <= family or name in _names(pair)]
-
-
-def _names(pair: Pair) -> set[str]:
-    return {pair.a, pair.b}
-
-
-def _loader(store: Store, versions: Mapping[str, Version]) -> Callable[[str], Fingerprint]:
-    return lru_cache(CACHED_FINGERPRINTS)(lambda name: store.fingerprint(versions[name]))
+    return TracedFamily.around(store, *labels)

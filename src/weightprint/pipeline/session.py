@@ -2,18 +2,19 @@
 
 import os
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 from anyio.from_thread import start_blocking_portal
 
-from weightprint.errors import WeightprintError
+from weightprint.errors import DamagedStoreError, WeightprintError
 from weightprint.pipeline.index.steps import Progress, index_model
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.lineage import pairs_of, record_lineage
 from weightprint.pipeline.resolve import find_model
-from weightprint.results import Indexed, Model
+from weightprint.pipeline.unread import unread_among
+from weightprint.results import Indexed, Model, Unread
 from weightprint.sources.credentials import Credentials
 from weightprint.store.store import Store
 
@@ -54,8 +55,19 @@ class Session:
                 record_lineage(self.store, model.name)
             except WeightprintError as error:
                 failures.append(error)
-        pairs = pairs_of(self.store, models)
-        return Indexed(models=tuple(models.values()), pairs=tuple(pairs)), failures
+        indexed = Indexed(models=tuple(models.values()), pairs=())
+        try:
+            pairs, unread = pairs_of(self.store, models), unread_among(self.store, indexed.models)
+            indexed = replace(indexed, pairs=tuple(pairs), unread=tuple(unread))
+        except DamagedStoreError as error:
+            failures.append(error)
+        if damage := next((e for e in failures if isinstance(e, DamagedStoreError)), None):
+            paired = {name for pair in indexed.pairs for name in (pair.a, pair.b)}
+            unknown = (
+                Unread(name=n, reason=str(damage), damaged=True) for n in models if n not in paired
+            )
+            indexed = replace(indexed, unread=(*indexed.unread, *unknown))
+        return indexed, failures
 
     def resolve(self, model: str | os.PathLike[str]) -> str:
         """The catalogue's name for a MODEL argument, which is indexed first if it is a source.

@@ -7,7 +7,7 @@ from typing import Literal
 
 from weightprint.grouping import DisjointSets, grouped
 from weightprint.reports.wording import figure, relation
-from weightprint.results import Claim, Edge, Lineage, Pair
+from weightprint.results import Basis, Claim, Edge, Lineage, Pair
 
 CLAIM_ORDER = ("contradicted", "doubtful", "unchecked", "confirmed")
 
@@ -22,6 +22,7 @@ class FamilyLink:
     pair: Pair | None
     weight: float | None = None
     reason: str = ""
+    basis: Basis = "measured"
 
     @property
     def label(self) -> str:
@@ -30,6 +31,8 @@ class FamilyLink:
         )
         if self.style == "undirected" and self.pair and self.pair.kind != "identical":
             return words if self.pair.upstream else f"{words}, direction unknown"
+        if self.basis != "measured":
+            return f"{words}, {'declared' if self.basis == 'declared' else 'measured and declared'}"
         return f"{words}, indirect" if self.style == "indirect" else words
 
     @property
@@ -44,6 +47,8 @@ class Family:
     members: tuple[str, ...]
     links: tuple[FamilyLink, ...]
     """The tree's edges, and the closest pairs that join what the tree leaves apart."""
+    unread: frozenset[str] = frozenset()
+    """The catalogue's models whose relatives may have been missed."""
 
     @property
     def roots(self) -> list[str]:
@@ -75,7 +80,8 @@ def families(lineage: Lineage) -> list[Family]:
     members = grouped(names, groups.leader)
     links.sort(key=lambda link: (link.start, link.end))
     lines = defaultdict(list, grouped(links, lambda link: groups.leader(link.start)))
-    found = (Family(tuple(members[leader]), tuple(lines[leader])) for leader in members)
+    unread = frozenset(each.name for each in lineage.unread)
+    found = (Family(tuple(members[leader]), tuple(lines[leader]), unread) for leader in members)
     return sorted(found, key=lambda family: -len(family.members))
 
 
@@ -90,7 +96,7 @@ def around(family: Family, name: str, limit: int) -> Family:
         fresh = dict.fromkeys(other for other in neighbours[member] if other not in kept)
         kept += list(fresh)[: limit - len(kept)]
     links = (link for link in family.links if link.start in kept and link.end in kept)
-    return Family(tuple(sorted(kept)), tuple(links))
+    return Family(tuple(sorted(kept)), tuple(links), family.unread)
 
 
 def worst_first(claims: Iterable[Claim]) -> list[Claim]:
@@ -103,4 +109,4 @@ def _joining(pairs: Iterable[Pair], groups: DisjointSets) -> list[FamilyLink]:
 
 def _directed(edge: Edge, pair: Pair | None) -> FamilyLink:
     style: Literal["direct", "indirect"] = "direct" if edge.direct else "indirect"
-    return FamilyLink(edge.parent, edge.child, style, pair, edge.weight, edge.reason)
+    return FamilyLink(edge.parent, edge.child, style, pair, edge.weight, edge.reason, edge.basis)

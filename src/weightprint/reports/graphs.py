@@ -1,7 +1,7 @@
 """Families as Mermaid and as DOT. Nodes have numbers for ids, so a name is only ever a label."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from weightprint.reports.families import Family
 from weightprint.reports.wording import printable
@@ -20,7 +20,7 @@ FEW_NODES = 4
 def mermaid(families: Sequence[Family], highlight: str | None = None) -> str:
     ids = _ids(families)
     lines = ["flowchart TD" if len(ids) <= FEW_NODES else "flowchart LR"]
-    lines += [f"    {node}[{_mermaid_label(name)}]" for name, node in ids.items()]
+    lines += [f"    {node}[{_mermaid_label(text)}]" for node, text in _nodes(families, ids)]
     lines += [
         f"    {ids[link.start]} {MERMAID_LINES[link.style]}|{_mermaid_label(link.label)}| "
         f"{ids[link.end]}"
@@ -35,7 +35,7 @@ def mermaid(families: Sequence[Family], highlight: str | None = None) -> str:
 def dot(families: Sequence[Family]) -> str:
     ids = _ids(families)
     lines = ["digraph lineage {", "    rankdir=LR;", "    node [shape=box, style=rounded];"]
-    lines += [f"    {node} [label={_dot_label(name)}];" for name, node in ids.items()]
+    lines += [f"    {node} [label={_dot_label(text)}];" for node, text in _nodes(families, ids)]
     lines += [
         f"    {ids[link.start]} -> {ids[link.end]} "
         f"[label={_dot_label(link.label)}{DOT_LINES[link.style]}];"
@@ -48,6 +48,12 @@ def dot(families: Sequence[Family]) -> str:
 def _ids(families: Sequence[Family]) -> dict[str, str]:
     names = (name for family in families for name in family.members)
     return {name: f"m{number}" for number, name in enumerate(names)}
+
+
+def _nodes(families: Sequence[Family], ids: dict[str, str]) -> Iterator[tuple[str, str]]:
+    for family in families:
+        for name in family.members:
+            yield ids[name], f"{name}, could not be read" if name in family.unread else name
 
 
 def _mermaid_label(text: str) -> str:

@@ -60,6 +60,8 @@ def index_markdown(
     closest = sorted(pairs, key=lambda pair: -(pair.similarity or 0))
     claims = (claim for claim in lineage.claims if claim.model == model.name)
     skipped = ((tensor.name, tensor.reason) for tensor in model.skipped)
+    unread = (f"{wording.UNREAD}. {u.reason}" for u in lineage.unread if u.name == model.name)
+    none = escape(next(unread, "None found in the catalogue."))
     return _blocks(
         f"# {escape(model.name)}",
         escape(wording.verdict_sentence(nearest)) if nearest else "",
@@ -67,7 +69,7 @@ def index_markdown(
         _section("Warnings", _bullets(model.warnings)),
         _section("Claimed against measured", _claims_table(claims)),
         _section("Family", _family_graph(lineage, model.name)),
-        _section("Relatives", _pairs_table(closest) or "None found in the catalogue."),
+        _section("Relatives", _pairs_table(closest) or none),
         _pair_detail(nearest) if nearest else "",
         _section("Skipped tensors", table(["tensor", "reason"], skipped)),
     )
@@ -103,6 +105,7 @@ def _family_graph(lineage: Lineage, name: str) -> str:
     hidden = len(family.members) - len(shown.members)
     return _blocks(
         f"```mermaid\n{mermaid([shown], highlight=name)}```",
+        _bullets([wording.fork_sentence(f) for f in lineage.forks if name in f.models]),
         f"Not drawn: {counted(hidden, 'more distant relative')}." if hidden else "",
     )
 

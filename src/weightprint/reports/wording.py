@@ -5,7 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from weightprint.results import Diff, Model, Pair, RowChange, Shift
+from weightprint.errors import first_few
+from weightprint.results import Diff, Model, Pair, RowChange, Shift, UnseenFork
 
 # Control characters, line separators, direction overrides, and code points that XML or UTF-8 bar.
 UNPRINTABLE = re.compile(
@@ -14,7 +15,7 @@ UNPRINTABLE = re.compile(
 # By verdict or kind. Where the direction is known, `old` is upstream.
 UNDIRECTED = {
     "unrelated": "No shared weights were found between {old} and {new}.",
-    "inconclusive": "Too little could be read to tell whether {old} and {new} are related.",
+    "inconclusive": "The weights do not settle whether {old} and {new} are related.",
     "related": "{old} and {new} share weights.",
     "identical": "{old} and {new} hold exactly the same weights.",
     "quantized": "{old} and {new} hold the same weights but for storage rounding.",
@@ -25,6 +26,7 @@ DIRECTED = {
     "quantized": "{new} is a quantized copy of {old}: the same but for storage rounding.",
     "modified": "{new} was trained, merged or edited from {old}, or from a close relative of it.",
 }
+UNREAD = "Could not be read, so relatives may have been missed"
 CHANGES = {
     "renamed": "Tensors go by other names; they were matched by content.",
     "layers-dropped": "Some layers of A are absent from B.",
@@ -121,6 +123,11 @@ def relation(pair: Pair | None) -> str:
         return "related"
     drift = [f"drift {figure(pair.drift, 2)}"] if pair.drift else []
     return ", ".join([pair.kind or pair.verdict, *drift, *pair.changes])
+
+
+def fork_sentence(fork: UnseenFork) -> str:
+    below = f", below {fork.below}" if fork.below else ""
+    return f"Unseen fork{below}: {first_few(fork.models)} share a parent that is not catalogued."
 
 
 def layer_map_sentence(pair: Pair) -> str:

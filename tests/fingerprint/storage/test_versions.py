@@ -10,7 +10,7 @@ from weightprint.fingerprint.arrays import fingerprint_arrays
 from weightprint.fingerprint.storage import manifest
 from weightprint.fingerprint.storage.manifest import Manifest, merge
 from weightprint.lineage.pair.compare import compare
-from weightprint.lineage.tree.merges import decompose
+from weightprint.lineage.tree.decompose import decompose
 
 TENSORS = llama(layers=1)
 OLD = fingerprint_arrays(TENSORS)

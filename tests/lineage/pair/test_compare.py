@@ -73,7 +73,7 @@ def test_drift_follows_the_exact_figure(drift):
     pair = pair_of(BASE, child)
     exact = {n: np.linalg.norm(child[n] - BASE[n]) / np.linalg.norm(BASE[n]) for n in BASE}
     assert (pair.verdict, pair.kind, pair.changes) == ("related", "modified", ())
-    assert pair.upstream is None
+    assert pair.upstream == ("a" if drift == 0.05 else None)  # The others are too near or far.
     assert np.median([abs(t.drift / exact[t.b] - 1) for t in pair.tensors]) < 0.03
     assert pair.layer_map == ((0, 0), (1, 1), (2, 2), (3, 3))
 

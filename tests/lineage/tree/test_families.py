@@ -8,8 +8,8 @@ from tests.support.models import llama, tuned
 from weightprint.errors import UsageError
 from weightprint.fingerprint.arrays import fingerprint_arrays
 from weightprint.lineage.pair.compare import compare
+from weightprint.lineage.tree.decompose import decompose
 from weightprint.lineage.tree.families import trace
-from weightprint.lineage.tree.merges import decompose
 
 ROOT = llama(dtype=np.float32)
 A, B, C = tuned(ROOT, 0.05, 1), tuned(ROOT, 0.08, 2), tuned(ROOT, 0.06, 3)
@@ -20,7 +20,8 @@ def traced(**models):
     pairs = [
         compare(prints[a], prints[b], (a, b), detail=False) for a, b in combinations(prints, 2)
     ]
-    return trace(list(prints), pairs, prints.__getitem__)
+    found = trace(list(prints), pairs, prints.__getitem__)
+    return list(found.directed(pairs)), found.tree
 
 
 def edges(**models):

@@ -8,6 +8,7 @@ import pytest
 from tests.support.models import llama, save, tuned
 from weightprint.errors import SourceChangedError, StoreError, UsageError
 from weightprint.pipeline import lineage
+from weightprint.pipeline import relatives as search
 from weightprint.pipeline.index import plan as planning
 from weightprint.pipeline.index.steps import (
     fingerprint_shard,
@@ -166,13 +167,13 @@ async def test_a_later_release_works_out_lineage_again(store, base, child, monke
 async def test_a_relative_that_is_removed_meanwhile_is_left_out(store, base, child, monkeypatch):
     await index_model(store, base)
     await index_model(store, child)
-    compare = lineage.compare
+    compare = search.compare
 
     def remove_first(*arguments, **options):
         maintenance.remove(store, ["base"])
         return compare(*arguments, **options)
 
-    monkeypatch.setattr(lineage, "compare", remove_first)
+    monkeypatch.setattr(search, "compare", remove_first)
     assert recorded_pairs(store, "child") == []
 
 

@@ -128,7 +128,7 @@ class _Survey:
         a, b = self.found.a, self.found.b
         left, right = link.a.load(a), link.b.load(b)
         moved = line_distances(left, right)
-        changed = changed_lines(a.tensors[link.a.name], b.tensors[link.b.name], left, right, moved)
+        changed = changed_lines((a, b), link, left, right, moved)
         return _Moves(moved * (left.hashes != right.hashes), squared(left.norms), changed)
 
     def _note_rows(self, link: Link, role: Role, moves: _Moves) -> tuple[int, ...]:

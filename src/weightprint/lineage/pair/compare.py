@@ -3,14 +3,18 @@
 import math
 from dataclasses import replace
 
+from weightprint.errors import first_few
 from weightprint.fingerprint.model import Fingerprint
+from weightprint.formats.encodings import DECODERS
 from weightprint.lineage import rules, sentences
 from weightprint.lineage.diff.rows import with_details
 from weightprint.lineage.statistics import cosine, relative
-from weightprint.results import OTHER_SIDE, Change, Pair
+from weightprint.results import OTHER_SIDE, Change, Fork, Pair
 
 from .alignment import Alignment, search
 from .direction import find_one_way_changes
+from .fork import line_changes, measure_training
+from .removal import with_removal
 from .verdict import count_differences, count_matches
 
 MIRRORED: dict[Change, Change] = {
@@ -28,8 +32,7 @@ def compare(
     shift_threshold: float | None = None,
 ) -> Pair:
     """Tell how two models are related. Without `detail`, nothing is listed tensor by tensor."""
-    if a.projection != b.projection:
-        reason = "Their fingerprints are of two projections. Index the older one again."
+    if reason := why_incomparable(a, b):
         return Pair(a=names[0], b=names[1], verdict="inconclusive", evidence=(reason,))
     matches = count_matches(matching := search(a, b))
     verdict, rule = rules.judge_kinship(matches)
@@ -40,16 +43,21 @@ def compare(
     differences = count_differences(found := Alignment.complete(matching))
     kind, rule = rules.classify(differences)
     evidence += [sentences.kind(differences, rule), *sentences.remarks(found, names)]
-    signs = list(rules.one_way_signs(changes := find_one_way_changes(found, kind)))
-    reason = sentences.direction(changes, signs, names) if kind != "identical" else ""
     similarity, drift, norm_ratio = _overall(found)
+    lines = line_changes(found)
+    changes = with_removal(find_one_way_changes(found, kind), found, lines)
+    training = measure_training(found, lines, 1 if similarity is None else similarity)
+    fork, direction = rules.usable_fork(changes, training), rules.direct(changes, training)
+    reason = sentences.direction(changes, fork, direction, names) if kind != "identical" else ""
     pair = Pair(
         a=names[0],
         b=names[1],
         verdict=verdict,
         kind=kind,
         changes=found.changes,
-        upstream=rules.upstream_of(signs),
+        upstream=direction.outcome,
+        confidence=rules.confidence(fork) if fork and direction.rule == "training" else None,
+        fork=fork,
         upstream_reason=reason,
         similarity=similarity,
         drift=drift,
@@ -64,6 +72,14 @@ def compare(
     return with_details(pair, found, shift_threshold) if detail else pair
 
 
+def why_incomparable(*models: Fingerprint) -> str | None:
+    if len({model.projection for model in models}) > 1:
+        return "Their fingerprints are of two projections. Index the older one again."
+    if unknown := {t.storage for model in models for t in model.tensors.values()} - DECODERS.keys():
+        return f"Weights are stored as {first_few(sorted(unknown))}, which is not known here."
+    return None
+
+
 def flipped(pair: Pair) -> Pair:
     """The same pair, without detail, seen from its other side."""
     drift = pair.drift
@@ -75,6 +91,7 @@ def flipped(pair: Pair) -> Pair:
         b=pair.a,
         changes=tuple(MIRRORED.get(change, change) for change in pair.changes),
         upstream=OTHER_SIDE[pair.upstream] if pair.upstream else None,
+        fork=pair.fork and _mirrored(pair.fork),
         drift=drift,
         norm_ratio=1 / pair.norm_ratio if pair.norm_ratio else None,
         layer_map=tuple(sorted((right, left) for left, right in pair.layer_map)),
@@ -82,6 +99,11 @@ def flipped(pair: Pair) -> Pair:
         removed=pair.added,
         coverage=(pair.coverage[1], pair.coverage[0]),
     )
+
+
+def _mirrored(fork: Fork) -> Fork:
+    decayed = OTHER_SIDE[fork.decayed] if fork.decayed else None
+    return replace(fork, position=1 - fork.position, decayed=decayed)
 
 
 def _overall(found: Alignment) -> tuple[float | None, float | None, float | None]:

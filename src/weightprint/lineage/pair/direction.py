@@ -52,7 +52,7 @@ def _precision(found: Alignment) -> OneWayChanges:
     ends = ((found.a.tensors[m.link.a.name], found.b.tensors[m.link.b.name]) for m in rounded)
     types = [(x.decoder, y.decoder) for x, y in ends]
     seen = sum(m.squared_distance or 0 for m in rounded) / (sum(m.noise for m in rounded) or 1)
-    # Two quantized types are more likely siblings than parent and child, so neither has bits here.
+    # A quantized type counts as 0 bits: two quantized models are probably siblings.
     extra_bits = {x.bits * x.is_float - y.bits * y.is_float for x, y in types}
     return OneWayChanges(extra_bits=tuple(extra_bits), rounding_seen=seen)
 

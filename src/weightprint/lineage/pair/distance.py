@@ -51,13 +51,29 @@ def total_drift(measures: list[Measure]) -> float | None:
     return relative(distance, sum(m.squared_norm_a for m in measures))
 
 
+def is_rounded_alike(a: Fingerprint, b: Fingerprint, link: Link) -> bool:
+    """Whether equal weights would have been stored as equal values on both sides.
+
+    An adapter's sum was never rounded, and its merge was. That sum keeps the kurtosis of its base,
+    which tells the base from the merge.
+    """
+    x, y = a.tensors[link.a.name], b.tensors[link.b.name]
+    adapters = sum(model.hints.claimed_relation == "adapter" for model in (a, b))
+    return x.storage == y.storage and (adapters != 1 or x.kurtosis == y.kurtosis)
+
+
 def changed_lines(
-    x: TensorSummary, y: TensorSummary, a: Lines, b: Lines, squared_distances: Doubles
+    models: tuple[Fingerprint, Fingerprint],
+    link: Link,
+    a: Lines,
+    b: Lines,
+    squared_distances: Doubles,
 ) -> NDArray[np.bool_]:
     """Which lines differ beyond storage rounding."""
+    x, y = models[0].tensors[link.a.name], models[1].tensors[link.b.name]
     differ: NDArray[np.bool_] = a.hashes != b.hashes
     mostly_equal = 2 * np.count_nonzero(differ) <= len(differ)
-    if x.storage == y.storage and (x.decoder.is_float or mostly_equal):
+    if is_rounded_alike(*models, link) and (x.decoder.is_float or mostly_equal):
         return differ
     # Where most lines came through exactly, the coarser type rounded nothing.
     noise = squared(np.minimum(a.noise, b.noise) if mostly_equal else np.hypot(a.noise, b.noise))
@@ -103,7 +119,7 @@ def _measure_matrices(a: Fingerprint, b: Fingerprint, link: Link) -> Measure:
     if link.is_plain:
         views.append((link.a.across().load(a), link.b.across().load(b)))
     by_line = [line_distances(*view) for view in views]
-    changed = int(np.count_nonzero(changed_lines(x, y, left, right, by_line[0])))
+    changed = int(np.count_nonzero(changed_lines((a, b), link, left, right, by_line[0])))
     squared_distance = sum(float(each.sum()) for each in by_line) / len(views)
     cells = BINS * sum(map(len, by_line))
     squared_norm_a, squared_norm_b = (float(squared(side.norms).sum()) for side in (left, right))
@@ -113,11 +129,13 @@ def _measure_matrices(a: Fingerprint, b: Fingerprint, link: Link) -> Measure:
     confidence_factor = 1 + th.NOISE_DEVIATIONS * math.sqrt(1 / cells + max(x.kurtosis, 1) / x.size)
     floor = th.RESOLUTION**2 * squared_norm_a
     allowed = (_tolerance(x, y) * confidence_factor) ** 2 * (noise_a + noise_b) + floor
-    # A float that was rounded shows all of the coarser type's error, or none of it.
+    # A cast to a coarser float adds that type's whole rounding error, and a widening adds none.
+    # A distance between the two is therefore an edit.
     finer, coarser = sorted((noise_a, noise_b))
     least = finer / th.ROUNDING_SHARE + floor
     most = th.ROUNDING_SHARE * coarser / confidence_factor**4
-    is_edit = _are_floats(x, y) and (least < squared_distance < most or x.storage == y.storage)
+    alike = is_rounded_alike(a, b, link)
+    is_edit = _are_floats(x, y) and (least < squared_distance < most or alike)
 
     state: State
     same_lines = bool((left.hashes == right.hashes).all())
@@ -126,7 +144,7 @@ def _measure_matrices(a: Fingerprint, b: Fingerprint, link: Link) -> Measure:
     elif changed or squared_distance > allowed or is_edit:
         state = "changed"
     else:
-        state = "requantized" if x.storage == y.storage else "rounded"
+        state = "requantized" if alike else "rounded"
     may_be_scaled = squared_distance > th.SCALED**2 * squared_norm_a * th.SCALED_LINES
     unscaled = (_distance_without_scales(*view) for view in views if may_be_scaled)
     best = min((distance for distance in unscaled if distance is not None), default=None)

@@ -16,16 +16,21 @@ from .signature import NEAREST, lead, screen
 
 
 def recognize(
-    sample: Fingerprint, catalogue: Iterable[tuple[str, bytes]], load: Callable[[str], Fingerprint]
+    sample: Fingerprint,
+    catalogue: Iterable[tuple[str, bytes]],
+    load: Callable[[str], Fingerprint | None],
 ) -> list[Match]:
-    """The catalogued relatives of a sample, best first.
+    """The catalogued relatives of a sample, best first. `load` gives None to leave one out.
 
     Similarity is the mean cosine of the sampled matrices that any relative has. A relative that
     lacks one of them scores 0 on it, so a model ranks above its own pruned copy.
     """
     codes = [lead(sample.rows(name), tensor.columns) for name, tensor in sample.tensors.items()]
     passed = nlargest(NEAREST, screen(codes, catalogue), key=lambda entry: entry[1])
-    cosines = {name: found for name, *_ in passed if (found := _cosines(load(name), sample))}
+    models = ((name, load(name)) for name, *_ in passed)
+    cosines = {
+        name: found for name, model in models if model and (found := _cosines(model, sample))
+    }
     seen = len(set().union(*cosines.values()))
     matches = (Match(name=n, similarity=math.fsum(c.values()) / seen) for n, c in cosines.items())
     return sorted(matches, key=lambda match: (-match.similarity, match.name))

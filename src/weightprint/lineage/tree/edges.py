@@ -1,156 +1,292 @@
-"""Fit a tree to the members of one sample, and point its edges where the evidence allows."""
+"""Fit a tree to the trained members of one family.
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+1. The member that moved least from the origin is taken as the root.
+2. The others are added by depth. Each goes below the nearest model whose own last change it holds
+   whole, and else below the root.
+3. An edge is kept only if the forks of the pairs rule out that it runs the other way.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import islice
-from statistics import median
 
 import numpy as np
 
-from weightprint.grouping import DisjointSets
+from weightprint.grouping import DisjointSets, grouped
+from weightprint.lineage import rules
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import Doubles
-from weightprint.results import Edge
+from weightprint.results import Edge, Fork, Pair, UnseenFork
 
-from .geometry import FamilySample, Fork
-from .merges import find_merges
+from .depths import Depths, fork_of
+from .geometry import FamilySample
 
-WITNESSES = 4
-KnownEdge = Callable[[str, str], Edge | None]
-"""The edge, either way round, that two models show by themselves."""
+PairOf = Callable[[str, str], Pair]
+"""The pair of two models, the first as `a`."""
+Merges = Mapping[str, Mapping[str, float]]
 
-
-def grow_tree(sample: FamilySample, known: KnownEdge) -> list[Edge]:
-    if len(sample.names) < 3:
-        return []
-    distances = sample.distances()
-    merges = find_merges(sample, distances)
-    tree = _Tree(sample, list(_spanning_edges(sample, distances, merges)))
-    tree.extend(
-        [
-            Edge(parent=parent, child=child, direct=True, weight=weight, reason=_mixed(child))
-            for child, parents in merges.items()
-            for parent, weight in parents.items()
-        ]
-    )
-    shown = [edge for one, other in tree.links if (edge := known(one, other))]
-    tree.extend(shown)
-    tree.extend(tree.growth_edges())
-    return tree.edges
+NEAREST_CANDIDATES = 8
+COMPARED_SIBLINGS = 3
+"""The angles at a parent are measured to this many siblings of each child, from either extreme."""
 
 
-def _mixed(name: str) -> str:
-    return f"{name} is a weighted sum of its parents."
+class Tree:
+    def __init__(
+        self,
+        sample: FamilySample,
+        names: Sequence[str],
+        distances: Doubles,
+        merges: Merges,
+        pair_of: PairOf,
+    ) -> None:
+        """`distances` are among `names`, of which at least one is no merge."""
+        self._sample, self._names, self._distances = sample, names, distances
+        self._merges, self._pair_of = merges, pair_of
+        self._place = {name: number for number, name in enumerate(names)}
+        self._angle = cache(sample.angle)
 
+    def fit(self, pairs: Sequence[Pair]) -> tuple[list[Edge], list[UnseenFork]]:
+        depths = Depths(self._names, self._distances, pairs)
+        trained = [name for name in depths.shallowest_first() if name not in self._merges]
+        # A model between two of its children is a checkpoint or an average. At first it only loses
+        # its place as the root, and then that as a parent.
+        strikes: Counter[str] = Counter()
+        for _ in range(2 * len(trained)):
+            self._root = min(trained, key=strikes.__getitem__)
+            self._grow(
+                depths.shallowest_first(self._root), barren={n for n in strikes if strikes[n] > 1}
+            )
+            between = [
+                name for name in self._children if strikes[name] < 2 and self._is_between(name)
+            ]
+            if not between:
+                break
+            strikes.update(between)
+        edges = list(self._edges())
+        return edges, list(self._unseen_forks({edge.child for edge in edges}))
 
-def _spanning_edges(
-    sample: FamilySample, distances: Doubles, merges: dict[str, dict[str, float]]
-) -> Iterator[tuple[str, str]]:
-    """Kruskal's tree. Squared drifts add up along a line of descent, so it is the family's."""
-    names = sample.names
-    joined = DisjointSets(names, ((child, min(parents)) for child, parents in merges.items()))
+    def continues(self, before: str, middle: str, after: str) -> bool:
+        """Whether the three follow each other as checkpoints of one run do."""
+        along = self._angle(before, middle, after).along_first
+        return -th.SWEEP_SHARE < along < -th.RUN_SHARE and self._is_in_reach(before, middle, after)
 
-    def may_join(one: str, other: str) -> bool:
-        """A merge is near all its relatives, so join it only to those orthogonal to its parents."""
-        return all(
-            sample.fork(parent, one, other) == "orthogonal" for parent in merges.get(one, ())
+    # Growing
+
+    def _distance(self, one: str, other: str) -> float:
+        return float(self._distances[self._place[one], self._place[other]])
+
+    def _grow(self, order: list[str], barren: set[str]) -> None:
+        self._parents: dict[str, str] = {}
+        self._forks: dict[str, Fork] = {}
+        """Of each edge below the first generation, from its angle and its pair together."""
+        self._unsure: set[str] = set()
+        """Models that may descend from a sibling."""
+        for name in order:
+            if name == self._root or name in self._merges:
+                continue
+            self._parents[name] = self._root
+            placed = (n for n in (*self._parents, *self._merges) if n != name)
+            near = [n for n in placed if n in self._place and self._may_hold(name, n)]
+            for parent in sorted(near, key=lambda n: (self._distance(n, name), n))[
+                :NEAREST_CANDIDATES
+            ]:
+                if parent in barren and not self._continues_at(parent, name):
+                    continue
+                if fork := self._descent(parent, name):
+                    self._parents[name], self._forks[name] = parent, fork
+                    break
+        self._children = grouped(self._parents, self._parents.__getitem__)
+
+    def _outgroups(self, name: str) -> list[str]:
+        """The models that `name` changed from."""
+        if name not in self._merges:
+            return [self._parents[name]]
+        return [n for n in dict.fromkeys([*self._merges[name], self._root]) if n in self._place]
+
+    def _may_hold(self, child: str, parent: str) -> bool:
+        """A quick test on distances, by the law of cosines: half of the last change is there."""
+        step = self._distance(parent, child)
+        return 0 < step < math.inf and all(
+            self._distance(older, child) > step and self._distance(older, parent) > 0
+            for older in self._outgroups(parent)
         )
 
-    first, second = np.triu_indices(len(names), 1)
-    for place in np.argsort(distances[first, second], kind="stable"):
-        one, other = names[first[place]], names[second[place]]
-        is_apart = joined.leader(one) != joined.leader(other)
-        is_measured = is_apart and distances[first[place], second[place]] < np.inf
-        if is_measured and may_join(one, other) and may_join(other, one):
-            joined.join(one, other)
-            yield one, other
+    def _is_in_reach(self, older: str, parent: str, child: str) -> bool:
+        return self._distance(older, child) < th.LONGEST_REACH**2 * self._distance(older, parent)
 
-
-class _Tree:
-    def __init__(self, sample: FamilySample, links: list[tuple[str, str]]) -> None:
-        self.links = links
-        self.fork, self.norm_growth = cache(sample.fork), cache(sample.norm_growth)
-        self.neighbours: dict[str, list[str]] = defaultdict(list)
-        for one, other in links:
-            if sample.are_apart(one, other):
-                self.neighbours[one].append(other)
-                self.neighbours[other].append(one)
-        self.edges: list[Edge] = []
-        self.parents: dict[str, str] = {}
-
-    def extend(self, edges: list[Edge]) -> None:
-        """Add edges, then whatever branches off below them."""
-        waiting = [self._add(e) for e in edges if e.weight is not None or self._is_open(e)]
-        while waiting:
-            above = waiting.pop()
-            for child in self.neighbours[above.child]:
-                reason = f"{child} branches off the line from {above.parent} at {above.child}."
-                edge = Edge(parent=above.child, child=child, direct=True, reason=reason)
-                if (
-                    self._is_open(edge)
-                    and self.fork(above.parent, above.child, child) in ("orthogonal", "collinear")
-                    and "collinear" not in self._forks(above.child, child).values()
-                ):
-                    waiting.append(self._add(edge))
-
-    def _add(self, edge: Edge) -> Edge:
-        self.edges.append(edge)
-        self.parents[edge.child] = edge.parent
-        return edge
-
-    def _is_open(self, edge: Edge) -> bool:
-        return edge.child not in self.parents and self.parents.get(edge.parent) != edge.child
-
-    def _forks(self, middle: str, end: str) -> dict[str, Fork | None]:
-        """How `end` parts from the nearest other neighbours of `middle`, but for its parent."""
-        others = (x for x in self.neighbours[middle] if x not in (end, self.parents.get(middle)))
-        return {other: self.fork(other, middle, end) for other in islice(others, WITNESSES)}
-
-    def growth_edges(self) -> list[Edge]:
-        """Edges on a line of three relatives, pointed the way that the norms grow along it.
-
-        A model with a known parent gets its children by branching, or not at all.
-        """
-        ways = [ends if self.norm_growth(*ends).z > 0 else ends[::-1] for ends in self.links]
-        sure = {ends for ends in ways if self.norm_growth(*ends).z > th.SURE_GROWTH_Z}
-        # A model has one parent, so norm growth that points two edges into it is ignored.
-        claims = Counter(child for _, child in sure)
-        tops = {parent for parent, _ in sure} - claims.keys()
-        tops |= {edge.parent for edge in self.edges}
-        edges = (
-            self._growth_edge(parent, child)
-            for parent, child in ways
-            if parent not in self.parents
-            and claims[child] <= ((parent, child) in sure)
-            and self.norm_growth(parent, child).z
-            > (th.FAINT_GROWTH_Z if parent in tops else th.SURE_GROWTH_Z)
+    def _descent(self, parent: str, child: str) -> Fork | None:
+        """The fork of the two if `child` descends from `parent`."""
+        if parent in self._merges:
+            return self._descent_from_merge(parent, child)
+        older = self._parents[parent]
+        angle = self._angle(older, parent, child)
+        if angle.along_first > th.MISSING_SHARE or self._is_average(parent, child):
+            return None
+        # The angle gives the fork too, and the better the longer the child's own step is.
+        ratio = math.sqrt(self._distance(older, parent) / self._distance(parent, child))
+        fork = Fork(position=angle.along_second, error=th.COSINE_ERROR * max(ratio, 1))
+        if measured := fork_of(self._pair_of(parent, child)):
+            fork = _combined(fork, measured)
+        if rules.side_of(fork) != "a" or fork.position > th.REVERSAL_Z * fork.error:
+            return None
+        # The last steps of a run are too short to look for, unless the earlier ones were found.
+        is_found = self._is_in_reach(older, parent, child) or (
+            self._is_continuation(parent) and self._descent(older, child) is not None
         )
-        return list(filter(None, edges))
+        if is_found and angle.along_first > -th.SWEEP_SHARE:
+            return fork
+        self._unsure.add(child)
+        return None
 
-    def _growth_edge(self, parent: str, child: str) -> Edge | None:
-        above, below = self._forks(parent, child), self._forks(child, parent)
-        own = self.norm_growth(parent, child)
-        beside = [
-            growth
-            for other, fork in above.items()
-            for growth in [self.norm_growth(parent, other)]
-            for is_child in [growth.z > th.FAINT_GROWTH_Z or self.parents.get(other) == parent]
-            if (fork == "orthogonal" and is_child)
-            or (fork == "near_orthogonal" and min(growth.z, own.z) > th.SURE_GROWTH_Z)
-        ]
-        beneath = [
-            self.norm_growth(child, other)
-            for other, fork in below.items()
-            if fork in ("orthogonal", "collinear") and own.z > th.SURE_GROWTH_Z
-        ]
-        if not (beside or beneath) or "collinear" in above.values():
+    def _is_average(self, middle: str, end: str) -> bool:
+        """Whether `middle` lies straight between `end` and a model that is not its own ancestor."""
+        line = [middle]
+        while line[-1] in self._parents:
+            line.append(self._parents[line[-1]])
+        others = [n for n in self._names if n not in (*line, end) and self._distance(middle, n) > 0]
+        if not others:
+            return False
+        opposite = self._by_rough_cosine(middle, end, others)[0]
+        return self._angle(opposite, middle, end).cosine < th.STRAIGHT
+
+    def _descent_from_merge(self, merge: str, child: str) -> Fork | None:
+        fork = self._pair_of(merge, child).fork
+        if not fork or rules.side_of(fork) != "a":
             return None
-        # The edge may run through a parent that nobody indexed. Then it grows less than the others.
-        unseen_fork = None in above.values()
-        usual = min(median(norm_growth.growth for norm_growth in beside + beneath), 1)
-        if own.growth < usual * (th.FULL_GROWTH if unseen_fork else th.LIKE_GROWTH):
+        # A merge that drops some of the parents' changes at random is, on average, the linear one.
+        if self._sample.reverted_share(self._root, merge, child) > th.REVERTED_SHARE:
             return None
-        reason = f"Three relatives fit one line, and along it {child} adds to {parent}."
-        direct = "orthogonal" in above.values() and not unseen_fork
-        return Edge(parent=parent, child=child, direct=direct, reason=reason)
+        angles = (self._angle(older, merge, child) for older in self._outgroups(merge))
+        return fork if all(abs(a.along_first) < th.MISSING_SHARE for a in angles) else None
+
+    def _continues_at(self, parent: str, child: str) -> bool:
+        return parent in self._parents and self.continues(self._parents[parent], parent, child)
+
+    def _is_continuation(self, name: str) -> bool:
+        return self._continues_at(self._parents.get(name, ""), name)
+
+    # Angles between siblings
+
+    def _cosines(self, name: str) -> dict[str, float]:
+        """At its parent, to the siblings that seem to share most with it, and least."""
+        parent = self._parents[name]
+        others = [n for n in self._children[parent] if n != name and self._distance(parent, n) > 0]
+        order = self._by_rough_cosine(parent, name, others)
+        chosen = dict.fromkeys(order[:COMPARED_SIBLINGS] + order[-COMPARED_SIBLINGS:])
+        return {n: self._angle(min(n, name), parent, max(n, name)).cosine for n in chosen}
+
+    def _by_rough_cosine(self, centre: str, end: str, others: list[str]) -> list[str]:
+        """By their angle at `centre` with `end`, from distances alone. The widest comes first."""
+        reach, own = self._distances[self._place[centre]], self._place[end]
+        places = [self._place[other] for other in others]
+        with np.errstate(all="ignore"):
+            rough = (reach[own] + reach[places] - self._distances[own, places]) / np.sqrt(
+                reach[places]
+            )
+        return [others[i] for i in np.argsort(rough, kind="stable")]
+
+    def _is_between(self, name: str) -> bool:
+        cosines = (c for child in self._children[name] for c in self._cosines(child).values())
+        return any(cosine < th.OPPOSED for cosine in cosines)
+
+    def _bundles(self, parent: str, least_cosine: float) -> list[list[str]]:
+        """The children of a model, grouped by the paths that set out together."""
+        children = self._children[parent]
+        links = ((n, o) for n in children for o, c in self._cosines(n).items() if c > least_cosine)
+        return list(grouped(children, DisjointSets(children, links).leader).values())
+
+    def _has_witness(self, name: str) -> bool:
+        """Whether a sibling's path parts from this one's at their parent itself."""
+        return any(abs(cosine) < th.ORTHOGONAL for cosine in self._cosines(name).values())
+
+    # Keeping edges
+
+    def _line_fork(self, name: str) -> Fork | None:
+        """Of a model and its parent. If it begins a run, of the whole run: that is surer."""
+        parent, end = self._parents[name], name
+        while later := [n for n in self._children.get(end, ()) if self._is_continuation(n)]:
+            end = later[0]
+        forks = (fork_of(self._pair_of(parent, member)) for member in (name, end))
+        return min(filter(None, forks), key=lambda fork: fork.error, default=None)
+
+    def _edges(self) -> Iterator[Edge]:
+        beside_root = set(self._root_siblings())
+        is_oriented = {self._root: False} | dict.fromkeys(self._merges, True)
+        for name, parent in self._parents.items():
+            # Were this edge reversed, so would be all those above it.
+            line = None if is_oriented[parent] else self._line_fork(name)
+            is_oriented[name] = is_oriented[parent] or bool(line and rules.rules_out_b(line))
+            if parent != self._root:
+                if is_oriented[name]:
+                    yield self._inner_edge(parent, name)
+            elif line and name not in beside_root and self._is_below_root(name, line):
+                is_oriented[name] = True
+                yield self._first_edge(name, line)
+
+    def _root_siblings(self) -> Iterator[str]:
+        """The root's seeming children that share a parent with it. One gives away its bundle."""
+        for bundle in self._bundles(self._root, th.ORTHOGONAL) if self._children else ():
+            for name in bundle:
+                fork = self._pair_of(self._root, name).fork
+                # Where all paths set out together, the root is at no fork that can be seen.
+                is_alone = len(bundle) == 1 or self._has_witness(name)
+                least = th.SIBLING_POSITION if is_alone else th.ORTHOGONAL
+                if fork and fork.position - th.SIBLING_Z * fork.error > least:
+                    yield from bundle
+                    break
+
+    def _is_below_root(self, name: str, line: Fork) -> bool:
+        if rules.side_of(line) == "a":
+            return True
+        # On a path between two relatives, it is enough that the edge does not run the other way.
+        allowance = line.error if line.decayed == "b" else 0
+        is_near = line.position - allowance < th.PARENT_POSITION
+        return is_near and rules.rules_out_b(line) and self._has_witness(name)
+
+    def _is_direct(self, name: str) -> bool:
+        shares_trunk = any(cosine > th.SHARED_TRUNK for cosine in self._cosines(name).values())
+        return name not in self._unsure and not shares_trunk
+
+    def _first_edge(self, name: str, line: Fork) -> Edge:
+        pair = self._pair_of(self._root, name)
+        reason = pair.upstream_reason
+        if pair.upstream != "a":
+            reason = (
+                f"{self._root} has moved least in its family, and {name} sets out from it "
+                f"(the fork is at {line.position:.2f} ± {line.error:.2f})."
+            )
+        return Edge(
+            parent=self._root,
+            child=name,
+            direct=bool(pair.fork) and self._has_witness(name) and self._is_direct(name),
+            reason=reason,
+            confidence=rules.confidence(line) if pair.fork else None,
+        )
+
+    def _inner_edge(self, parent: str, name: str) -> Edge:
+        how = "continues the run that led to" if self._is_continuation(name) else "holds all of"
+        what = parent if self._is_continuation(name) else f"the change that made {parent}"
+        return Edge(
+            parent=parent,
+            child=name,
+            direct=bool(self._pair_of(parent, name).fork) and self._is_direct(name),
+            reason=f"{name} {how} {what}.",
+            confidence=rules.confidence(self._forks[name]),
+        )
+
+    def _unseen_forks(self, attached: set[str]) -> Iterator[UnseenFork]:
+        for parent in self._children:
+            for bundle in self._bundles(parent, th.SHARED_TRUNK):
+                trained = [n for n in bundle if n in attached and self._pair_of(parent, n).fork]
+                if len(trained) > 1:
+                    yield UnseenFork(models=tuple(sorted(trained)), below=parent)
+        if siblings := list(self._root_siblings()):
+            yield UnseenFork(models=tuple(sorted([self._root, *siblings])))
+
+
+def _combined(one: Fork, other: Fork) -> Fork:
+    """The inverse-variance mean of two independent estimates."""
+    weights = one.error**-2, other.error**-2
+    position = (weights[0] * one.position + weights[1] * other.position) / sum(weights)
+    return Fork(position=position, error=sum(weights) ** -0.5, decayed=other.decayed)

@@ -1,32 +1,42 @@
 """The models of one family as points in one space, so that angles between them can be measured."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
 from weightprint.fingerprint.model import Fingerprint, Lines
+from weightprint.fingerprint.projection import BINS
 from weightprint.grouping import grouped
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.in_order import match_matrices
 from weightprint.lineage.match.links import Matching, Piece, spread
-from weightprint.lineage.statistics import Doubles, line_distances, matrices_of, squared
+from weightprint.lineage.pair.compare import why_incomparable
+from weightprint.lineage.statistics import Doubles, matrices_of, squared
 
 HELD_LINES = 1_500_000
 """For the whole family: about 120 MB. A larger family has fewer matrices and rows a model."""
 MIN_ROWS = 32
 MAX_MATRICES = 256
 MIN_MATRICES = 4
+ANGLE_MATRICES = 48
+WHITENED_ROWS = 6 * BINS
+"""With fewer rows, 32 covariates would leave too few degrees of freedom."""
+MOST_ROUNDING = 0.4
+"""The share of a step that is put down to rounding, at most. Siblings lack more than that."""
 
-Fork = Literal["orthogonal", "near_orthogonal", "collinear"]
-"""How the paths from one model to two others part: at a right angle, nearly so, or oppositely."""
 
+class Angle(NamedTuple):
+    """Between the paths u and v from one model to two others. Each is a median over matrices."""
 
-class NormGrowth(NamedTuple):
-    z: float
-    growth: float
-    """The squared norm gained, over the squared change: up to 1 for a child, less for a sibling."""
+    cosine: float
+    along_first: float
+    """u·v / ‖u‖²: how much of the way to the first the two paths run together."""
+    along_second: float
+    """u·v / ‖v‖²."""
 
 
 class FamilySample:
@@ -37,11 +47,12 @@ class FamilySample:
 
     def __init__(self, names: Sequence[str], load: Callable[[str], Fingerprint]) -> None:
         layouts = {name: layout for name in names if (layout := _layout(load(name)))}
-        self.names = sorted(layouts)
+        self.names, self._load = sorted(layouts), load
         self.points: dict[str, dict[str, Lines]] = {}
         if not layouts:
             return
-        reference = load(max(self.names, key=lambda name: layouts[name][0]))
+        sizes = Counter(layouts[name] for name in self.names)
+        reference = load(max(self.names, key=lambda name: (sizes[layouts[name]], layouts[name][0])))
         lines = max(HELD_LINES // len(layouts), MIN_ROWS * MIN_MATRICES)
         matrices = spread(matrices_of(reference), min(lines // MIN_ROWS, MAX_MATRICES))
         rows = {matrix.name: min(lines // len(matrices), matrix.rows) for matrix in matrices}
@@ -71,82 +82,56 @@ class FamilySample:
         matrices = (matrix for matrix in points[0] if all(matrix in point for point in points))
         return {matrix: [point[matrix] for point in points] for matrix in matrices}
 
-    def are_apart(self, one: str, other: str) -> bool:
-        """Whether two members differ in enough matrices to measure an angle by."""
-        matrices = self.shared(one, other).values()
-        return sum(bool((x.hashes != y.hashes).any()) for x, y in matrices) >= MIN_MATRICES
-
-    def fork(self, one: str, middle: str, other: str) -> Fork | None:
-        """The angle at `middle` between the other two, by the median of p·q / min(‖p‖², ‖q‖²).
-
-        None if the two paths run together for a while, as they do before an unseen fork.
-        """
-        shares, ratios, cells, moved = [], [], [], np.zeros(2, int)
-        for start, centre, end in self.shared(one, middle, other).values():
-            p, q = start.sketches - centre.sketches, end.sketches - centre.sketches
-            lengths = np.array([squared(p).sum(), squared(q).sum()])
-            moved += lengths > 0
-            if lengths.all():
-                shares.append(float(np.vdot(p, q.astype(np.float64))) / lengths.min())
-                ratios.append(math.sqrt(lengths.max() / lengths.min()))
-                cells.append(p.size)
-        if len(shares) < MIN_MATRICES:
-            return "orthogonal" if moved.min() >= MIN_MATRICES and not shares else None
-        low, typical = np.quantile(shares, [0.1, 0.5])
-        ratio = float(np.median(ratios))
-        margin = 2 * float(np.std(shares)) / math.sqrt(len(shares))
-        if typical + margin < min(th.COLLINEAR, -th.FAR_COSINE * ratio):
-            return "collinear"
-        if (
-            typical < max(th.ORTHOGONAL, th.FAR_COSINE * ratio)
-            and typical + margin < th.ORTHOGONAL_FAR
+    def angle(self, first: str, middle: str, second: str) -> Angle:
+        cosines, firsts, seconds = [], [], []
+        for start, centre, end in islice(
+            self.shared(first, middle, second).values(), ANGLE_MATRICES
         ):
-            return "orthogonal"
-        # Sketch noise puts the lowest decile 1.3 standard errors down. Allow for twice that.
-        low += 2.6 * ratio / math.sqrt(np.median(cells))
-        return "near_orthogonal" if low < th.NEAR_ORTHOGONAL and typical + margin < 0.5 else None
+            u, v = (lines.sketches.astype(np.float64) - centre.sketches for lines in (start, end))
+            uu, uv, vv = _whitened_products(u, v)
+            # Checkpoints that were rounded apart share their middle one's rounding error.
+            rounding = float(squared(centre.noise).sum())
+            uv -= min(max(uv, 0), rounding, MOST_ROUNDING * uu, MOST_ROUNDING * vv)
+            firsts += [uv / uu] if uu else []
+            seconds += [uv / vv] if vv else []
+            cosines += [uv / math.sqrt(uu * vv)] if uu and vv else []
+        return Angle(*(float(np.median(values or 0)) for values in (cosines, firsts, seconds)))
 
-    def norm_growth(self, older: str, younger: str) -> NormGrowth:
-        """Whether `younger` looks like `older` plus a change.
-
-        A change that is independent of the weights adds its squared norm to theirs. Weight decay
-        can hide that, so rows are also asked: did those that moved more grow more, at equal norm?
-        Only a tree can make this a direction, since of two siblings one has also moved more.
-        """
-        growths, slopes = [], []
-        for before, after in self.shared(older, younger).values():
-            squared_distances = line_distances(before, after)
-            if squared_distances.any():
-                old, new = squared(before.norms), squared(after.norms)
-                growths.append((new - old).sum() / squared_distances.sum())
-                causes = np.column_stack([squared_distances, old + new])
-                slopes.append(np.linalg.lstsq(causes, new - old)[0][0])
-        if len(growths) < MIN_MATRICES:
-            return NormGrowth(0, 0)
-        by_norm, by_row = _mean_growth(growths), _mean_growth(slopes)
-        # Where all rows moved alike, their answer is noise: it counts only when it is sure.
-        if abs(by_row.z) < th.SURE_GROWTH_Z:
-            return by_norm
-        if by_norm.z * by_row.z > 0:
-            return NormGrowth(max(by_norm.z, by_row.z, key=abs), by_norm.growth)
-        return by_row if abs(by_norm.z) < abs(by_row.z) else NormGrowth(0, 0)
+    def reverted_share(self, older: str, parent: str, child: str) -> float:
+        """Of the vector values that `parent` changed, how many are exactly `older`'s in `child`."""
+        models, changed, reverted = [self._load(name) for name in (older, parent, child)], 0, 0
+        for name, tensor in models[1].tensors.items():
+            shapes = {each.tensors[name].shape if name in each.tensors else None for each in models}
+            if tensor.is_vector and len(shapes) == 1 and tensor.decoder.is_float:
+                old, middle, new = (model.values(name) for model in models)
+                step = 2.0 ** (1 - tensor.decoder.significand_bits) * np.abs(old)
+                moved = np.abs(middle - old) > 3 * step
+                changed += int(moved.sum())
+                reverted += int((moved & (new == old)).sum())
+        return reverted / changed if changed >= th.REVERTED_OF else 0.0
 
 
-def _mean_growth(values: list[float]) -> NormGrowth:
-    """Student's t of the 10% winsorized mean; 0 if the median is more than training can give."""
-    growth = float(np.median(values))
-    if abs(growth) > th.PLAIN_GROWTH:
-        return NormGrowth(0, 0)
-    clipped = np.clip(values, *np.quantile(values, [0.1, 0.9]))
-    # The standard error of a winsorized mean is s / ((1 − 2p)·√n), here with p = 0.1.
-    error = float(clipped.std(ddof=1)) / 0.8 / math.sqrt(len(clipped))
-    return NormGrowth(float(clipped.mean()) / max(error, 1e-6), growth)
+def _whitened_products(u: Doubles, v: Doubles) -> tuple[float, float, float]:
+    """u·u, u·v and v·v, without the few directions in which any training on like data moves.
+
+    Those directions show in all 16 bins alike. So each bin of u and of v is first regressed on the
+    other 30, and the residuals are multiplied: a partial covariance, from the precision matrix.
+    """
+    if len(u) < WHITENED_ROWS or not (u.any() and v.any()):
+        return float(np.vdot(u, u)), float(np.vdot(u, v)), float(np.vdot(v, v))
+    both = np.hstack([u, v])
+    gram = both.T @ both
+    precision = np.linalg.inv(gram + np.diag(1e-9 * np.diag(gram) + 1e-30))
+    own, cross = np.diag(precision), np.diag(precision, BINS)
+    determinants = own[:BINS] * own[BINS:] - cross**2
+    uu, uv, vv = (np.array([own[BINS:], -cross, own[:BINS]]) / determinants).sum(axis=1).tolist()
+    return uu, uv, vv
 
 
 def _layout(model: Fingerprint) -> tuple[int, int] | None:
     """The number of matrices and a key of their names and shapes; None unless all are floats."""
     matrices = matrices_of(model)
-    if not matrices or not all(tensor.decoder.is_float for tensor in matrices):
+    if not matrices or why_incomparable(model) or not all(t.decoder.is_float for t in matrices):
         return None
     return len(matrices), hash(tuple((t.name, t.rows, t.columns) for t in matrices))
 
@@ -160,7 +145,10 @@ def _sampled_pieces(
         return
     matching = Matching(reference, model)
     match_matrices(matching)
-    for link in reversed(matching.links):
+    # A model that holds two copies of a matrix, as with EMA weights, lends its own to the closer.
+    links = sorted(matching.links, key=lambda link: -link.cosine)
+    closest = {(link.b.name, str(link.b.index)): link for link in reversed(links)}
+    for link in sorted(closest.values(), key=lambda link: link.cosine):
         link = link.across() if link.is_plain and link.a.axis == "columns" else link
         if link.a.axis == "rows" and (count := rows.get(link.a.name)):
             held = link.a.positions(reference)

@@ -1,209 +1,109 @@
-"""A model as a weighted sum of others. Sketches are linear, so least squares finds the weights."""
+"""Find the members of a family that are weighted sums of others."""
 
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 
-from weightprint.errors import UsageError
-from weightprint.fingerprint.model import Fingerprint, Lines
-from weightprint.formats.encodings.base import Decoder, Indices
-from weightprint.grouping import grouped
+from weightprint.formats.encodings.base import Indices
 from weightprint.lineage import thresholds as th
-from weightprint.lineage.match.in_order import match_matrices, namesakes
-from weightprint.lineage.match.layers import Layer, layer_of
-from weightprint.lineage.match.links import Matching, Piece
-from weightprint.lineage.statistics import Doubles, relative, squared
-from weightprint.results import LayerMix, Merge
+from weightprint.lineage.match.layers import layer_of
+from weightprint.lineage.statistics import Doubles
 
+from .decompose import Fit
 from .geometry import FamilySample
 
 MAX_PARENTS = 8
 SCREENED_MATRICES = 32
 
 
-@dataclass(frozen=True, slots=True)
-class _Fit:
-    """The normal equations of the least-squares fit, which add up over matrices."""
+def find_merges(
+    sample: FamilySample, distances: Doubles, among: Indices, base: int | None = None
+) -> dict[str, dict[str, float]]:
+    """The merges `among` these members, with the weight of each parent.
 
-    products: Doubles
-    """Of the parents and, last, the model."""
-    noise: float
+    Of models that depend on each other linearly, the merge is the one that takes no negative
+    weight. Only a `base` may have one, as it does in task arithmetic.
+    """
 
-    @classmethod
-    def of(cls, lines: list[Lines]) -> "_Fit":
-        cells = np.stack([each.sketches.ravel() for each in lines]).astype(np.float64)
-        rounding = max(float(squared(each.noise).sum()) for each in lines)
-        return cls(
-            cells @ cells.T,
-            Decoder.tolerance**2 * rounding + th.RESOLUTION**2 * cells[-1] @ cells[-1],
-        )
+    def parents_of(member: int) -> list[str]:
+        return _surrounding(sample, distances, member, unmixed, base)
 
-    @classmethod
-    def total(cls, fits: list["_Fit"]) -> "_Fit":
-        return cls(np.sum([fit.products for fit in fits], axis=0), sum(fit.noise for fit in fits))
+    def lies_among(member: int) -> bool:
+        """Whether each matrix is such a sum. Parents begin with the base, if there is one."""
+        if member == base or not (parents := parents_of(member)):
+            return False
+        shared = islice(sample.shared(*parents, sample.names[member]).values(), SCREENED_MATRICES)
+        fits = [Fit.of(lines) for lines in shared]
+        hulls = (fit.distances if base is None else _stretched(fit.distances) for fit in fits)
+        return _is_exact(sum(_nearest_mixture(hull)[1] for hull in hulls), fits)
 
-    @property
-    def weights(self) -> Doubles:
-        among, against = self.products[:-1, :-1], self.products[:-1, -1]
-        return np.linalg.lstsq(among, against, rcond=1e-12)[0].astype(np.float64)
-
-    @property
-    def squared_distance(self) -> float:
-        mix = np.append(self.weights, -1)
-        return max(float(mix @ self.products @ mix), 0)
-
-    @property
-    def residual(self) -> float:
-        return relative(self.squared_distance, float(self.products[-1, -1])) or 0.0
-
-    @property
-    def distances(self) -> Doubles:
-        """Squared, between every two of the parents and the model."""
-        lengths = np.diag(self.products)
-        distances: Doubles = lengths[:, None] + lengths - 2 * self.products
-        return distances
-
-    @property
-    def slack(self) -> float:
-        """The largest squared_distance that leaves the model explained."""
-        return th.UNEXPLAINED * float(self.distances[-1, :-1].min()) + self.noise
-
-    @property
-    def is_determined(self) -> bool:
-        """False where two parents are the same, so that any split between them fits."""
-        apart = self.distances[:-1, :-1][np.triu_indices(len(self.products) - 1, 1)]
-        return bool((apart > 1e-12 * self.products[-1, -1]).all())
-
-
-def _explains(parts: list[_Fit]) -> bool:
-    return bool(sum(part.squared_distance for part in parts) <= _Fit.total(parts).slack)
-
-
-def decompose(name: str, model: Fingerprint, parents: Mapping[str, Fingerprint]) -> Merge:
-    """Fit the model's matrices to its parents', overall and layer by layer."""
-    pieces = [dict(_counterparts(parent, model)) for parent in parents.values()]
-    for parent, found in zip(parents, pieces, strict=True):
-        if not found:
-            raise UsageError(f"{parent} has no matrix that lines up with one of {name}.")
-    fits: list[tuple[Layer | None, _Fit]] = []
-    for tensor in model.tensors:
-        if all(tensor in found for found in pieces):
-            lines = [x[tensor].load(p) for x, p in zip(pieces, parents.values(), strict=True)]
-            lines.append(model.rows(tensor))
-            common = min(map(len, lines))
-            fits.append((layer_of(tensor), _Fit.of([each[:common] for each in lines])))
-    if not fits:
-        raise UsageError(f"No matrix of {name} has a counterpart in every one of the parents.")
-
-    groups = grouped(fits, key=lambda entry: entry[0] or ("", -1))
-    layers = {key: _Fit.total([fit for _, fit in groups[key]]) for key in sorted(groups)}
-    whole = _Fit.total(list(layers.values()))
-
-    def named(fit: _Fit) -> dict[str, float]:
-        return dict(zip(parents, fit.weights.tolist(), strict=True))
-
-    return Merge(
-        model=name,
-        weights=named(whole),
-        residual=whole.residual,
-        explained=_explains([fit for _, fit in fits]),
-        layers=tuple(
-            LayerMix(stack=s, layer=n if n >= 0 else None, weights=named(x), residual=x.residual)
-            for (s, n), x in layers.items()
-        ),
-        evidence=tuple(_remarks(whole, [fit for _, fit in fits])),
-    )
-
-
-def _counterparts(parent: Fingerprint, model: Fingerprint) -> Iterator[tuple[str, Piece]]:
-    """Where the parent holds the rows of each matrix. One with no share is found by name."""
-    matching = Matching(parent, model)
-    match_matrices(matching)
-    yield from ((own.name, Piece(theirs.name)) for theirs, own in namesakes(matching))
-    for link in reversed(matching.links):
-        link = link.across() if link.is_plain and link.b.axis == "columns" else link
-        if link.b.axis == "rows" and link.b.positions(model)[0] == 0:
-            yield link.b.name, link.a
-
-
-def _remarks(whole: _Fit, matrices: list[_Fit]) -> Iterator[str]:
-    nearest = math.sqrt(max(whole.distances[-1, :-1].min(), 0) / (whole.products[-1, -1] or 1))
-    sizes = f"residual {whole.residual:.2g}; drift from the nearest parent {nearest:.2g}"
-    if _explains([whole]):
-        yield f"One set of weights explains all {len(matrices)} matrices ({sizes})."
-    elif _explains(matrices):
-        yield f"The parents explain the model, with weights that vary by layer ({sizes})."
-    else:
-        yield f"The parents do not explain it ({sizes}): one is missing, or it was trained further."
-    if not whole.is_determined:
-        yield "Two parents hold the same values, so only the sum of their weights is known."
-
-
-def find_merges(sample: FamilySample, distances: Doubles) -> dict[str, dict[str, float]]:
-    """The members of a family that are mixtures of others, with the weight of each parent."""
-    unmixed, suspects = np.arange(len(sample.names)), []
+    unmixed, suspects = among, []
     # A merge can hide a second one that lies behind it, so search again without the first.
-    while found := [
-        i
-        for i in unmixed.tolist()
-        if _lies_among(sample, sample.names[i], _surrounding(sample, distances, i, unmixed))
-    ]:
+    while found := [member for member in unmixed.tolist() if lies_among(member)]:
         unmixed = np.setdiff1d(unmixed, found)
         suspects += found
+    negative = None if base is None else sample.names[base]
     merges = {
-        sample.names[i]: _shares(
-            sample, sample.names[i], _surrounding(sample, distances, i, unmixed)
-        )
-        for i in suspects
+        sample.names[i]: _shares(sample, sample.names[i], parents_of(i), negative) for i in suspects
     }
     return {name: shares for name, shares in merges.items() if shares}
 
 
+def _is_exact(residual: float, fits: list[Fit]) -> bool:
+    total = Fit.total(fits)
+    return bool(residual <= total.noise < th.MERGE_ROUNDING * total.distances[-1, :-1].min())
+
+
+def _stretched(distances: Doubles) -> Doubles:
+    """Squared distances once all points but the last are moved out, away from the first.
+
+    The convex hull then holds the sums of task vectors whose weights add up to more than 1.
+    """
+    inner = (distances[0, :, None] + distances[0] - distances) / 2
+    scales = np.append(np.full(len(distances) - 1, th.LONGEST_TASK_VECTOR), 1)
+    inner *= np.outer(scales, scales)
+    stretched: Doubles = np.diag(inner)[:, None] + np.diag(inner) - 2 * inner
+    return stretched
+
+
 def _surrounding(
-    sample: FamilySample, distances: Doubles, member: int, others: Indices
+    sample: FamilySample, distances: Doubles, member: int, others: Indices, base: int | None
 ) -> list[str]:
     """The few models whose mixture comes nearest to a member, if much nearer than any of them."""
     reach = distances[member]
     matrices = sample.points[sample.names[member]].keys()
+    nearest = others[np.argsort(reach[others], kind="stable")[: 8 * MAX_PARENTS]].tolist()
     near = [
         i
-        for i in others[np.argsort(reach[others], kind="stable")[: 8 * MAX_PARENTS]].tolist()
+        for i in dict.fromkeys(nearest if base is None else [base, *nearest])
         if 0 < reach[i] < np.inf and sample.points[sample.names[i]].keys() >= matrices
     ]
-    if len(near) < 2:
+    if len(near) < 2 or base not in (None, near[0]):
         return []
-    chosen, left = _nearest_mixture(distances[np.ix_([*near, member], [*near, member])])
-    parents = [near[i] for i in chosen]
-    return (
-        [sample.names[i] for i in parents] if left < th.WORTH_FITTING * reach[parents].min() else []
-    )
+    among = distances[np.ix_([*near, member], [*near, member])]
+    chosen, left = _nearest_mixture(among if base is None else _stretched(among))
+    parents = [near[i] for i in (chosen if base is None else dict.fromkeys([0, *chosen]))]
+    is_close = left < th.WORTH_FITTING * reach[parents].min()
+    return [sample.names[i] for i in parents] if is_close else []
 
 
-def _lies_among(sample: FamilySample, name: str, parents: list[str]) -> bool:
-    """Whether, matrix by matrix, a model is a mixture of these with no negative weight."""
-    if not parents:
-        return False
-    matrices = islice(sample.shared(*parents, name).values(), SCREENED_MATRICES)
-    fits = [_Fit.of(lines) for lines in matrices]
-    return sum(_nearest_mixture(fit.distances)[1] for fit in fits) <= _Fit.total(fits).slack
-
-
-def _shares(sample: FamilySample, name: str, parents: list[str]) -> dict[str, float]:
+def _shares(
+    sample: FamilySample, name: str, parents: list[str], base: str | None
+) -> dict[str, float]:
     while len(parents) > 1:
-        fits = {matrix: _Fit.of(lines) for matrix, lines in sample.shared(*parents, name).items()}
+        fits = {matrix: Fit.of(lines) for matrix, lines in sample.shared(*parents, name).items()}
         telling = {matrix: fit.weights for matrix, fit in fits.items() if fit.is_determined}
-        if not (telling and _explains(list(fits.values()))):
+        residual = sum(fit.squared_distance for fit in fits.values())
+        if not (telling and _is_exact(residual, list(fits.values()))):
             return {}
         weights = np.stack(list(telling.values()))
         shares = weights.mean(axis=0)
-        if shares.min() >= th.LEAST_WEIGHT:
-            blended = np.median(weights.max(axis=1)) < 1 - th.LEAST_WEIGHT
-            mixed = blended or (len(telling) >= th.SPLICED_SHARE * len(fits) and _by_layer(telling))
-            return dict(zip(parents, shares.tolist(), strict=True)) if mixed else {}
-        del parents[int(shares.argmin())]
+        sizes = np.where([parent == base for parent in parents], np.abs(shares), shares)
+        if sizes.min() >= th.LEAST_WEIGHT:
+            blended = np.median(np.sort(np.abs(weights))[:, -2]) > th.LEAST_WEIGHT
+            spliced = len(telling) >= th.SPLICED_SHARE * len(fits) and _by_layer(telling)
+            return dict(zip(parents, shares.tolist(), strict=True)) if blended or spliced else {}
+        del parents[int(sizes.argmin())]
     return {}
 
 

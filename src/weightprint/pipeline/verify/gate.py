@@ -11,12 +11,13 @@ from weightprint.formats import encodings
 from weightprint.formats.checkpoint.reader import read_checkpoint
 from weightprint.formats.model import Checkpoint
 from weightprint.lineage import sentences
-from weightprint.lineage.claims import judge
+from weightprint.lineage.assertion import Assertion
 from weightprint.lineage.evidence import Differences
 from weightprint.lineage.pair.alignment import Alignment, search
 from weightprint.lineage.pair.verdict import count_differences, count_matches
 from weightprint.lineage.rules import classify, judge_kinship
 from weightprint.pipeline.claims import NameResolver
+from weightprint.pipeline.family import TracedFamily
 from weightprint.pipeline.index.steps import index_model
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.lineage import compare_models
@@ -106,7 +107,9 @@ def _against(
     if is_checked:
         pair, reasons = wait_for(lambda: _check_exactly(session, base, model, pair))
     values_fit = not is_checked or pair.kind in ("identical", "quantized")
-    claim = judge(model.name, base.name, pair, relation)
+    claim = TracedFamily.around(session.store, model.name, base.name).judge(
+        Assertion(model.name, base.name, relation=relation), pair
+    )
     ok = claim.status == "confirmed" and (pair.kind == expect if expect else values_fit)
     if expect and pair.verdict == "related":
         found = pair.kind or "not known"

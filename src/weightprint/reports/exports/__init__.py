@@ -12,7 +12,7 @@ from weightprint.reports import graphs
 from weightprint.reports.families import families
 from weightprint.reports.json import to_json
 from weightprint.reports.wording import printable
-from weightprint.results import Edge, Lineage, Pair
+from weightprint.results import Edge, Lineage, Model, Pair
 
 from .pedigree import Descent, descents
 
@@ -22,6 +22,7 @@ CSV_HEADER = "a,b,verdict,kind,changes,upstream,similarity,drift,edge,merge_weig
 # What a spreadsheet would run as a formula. A tab or a return has been spelled out by then.
 FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 HUB_MODEL = re.compile(r"hf://([^/@]+/[^/@]+)")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def export(lineage: Lineage, format: Format, model: str | None = None) -> str:
@@ -61,12 +62,17 @@ def _extra(name: str) -> Iterator[None]:
 
 
 def _csv(lineage: Lineage) -> str:
-    """A row for each pair, and one for each model that is in none."""
+    """A row for each pair, and one for each model that is in none or could not be read."""
     edges = {frozenset((edge.parent, edge.child)): edge for edge in lineage.tree}
     rows = [_row(pair, edges.pop(frozenset((pair.a, pair.b)), None)) for pair in lineage.pairs]
     rows += [_row(Pair(a=e.parent, b=e.child, verdict="related"), e) for e in edges.values()]
     listed = {name for row in rows for name in (row["a"], row["b"])}
-    rows += [{"a": model.name} for model in lineage.models if model.name not in listed]
+    unread = {each.name for each in lineage.unread}
+    rows += [
+        {"a": model.name, "verdict": "unread" if model.name in unread else None}
+        for model in lineage.models
+        if model.name in unread or model.name not in listed
+    ]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     text.write(CSV_HEADER + "\n")
@@ -78,7 +84,8 @@ def _row(pair: Pair, edge: Edge | None) -> dict[str, object]:
     row: dict[str, object] = to_json(pair) | {"changes": " ".join(pair.changes)}
     if edge:
         row["upstream"] = "a" if edge.parent == pair.a else "b"
-        row["edge"] = "direct" if edge.direct else "indirect"
+        measured = "direct" if edge.direct else "indirect"
+        row["edge"] = "declared" if edge.basis == "declared" else measured
         row["merge_weight"] = to_json(edge.weight)
     return row
 
@@ -92,10 +99,22 @@ def _cell(value: object) -> object:
 
 def _model_cards(lineage: Lineage, model: str | None) -> str:
     """One YAML document for each model."""
-    hub_ids = {m.name: hub[1] for m in lineage.models if (hub := HUB_MODEL.match(m.source))}
+    written = {parent for model in lineage.models for parent in model.claimed_parents}
+    hub_ids = {each.name: hub_id for each in lineage.models if (hub_id := _hub_id(each, written))}
     found = descents(lineage)
     chosen = [found[model]] if model else found.values()
     return "---\n".join(_model_card(descent, hub_ids) for descent in chosen)
+
+
+def _hub_id(model: Model, written: set[str]) -> str | None:
+    """A local copy has the id that the user named it with, or the one by which cards name it."""
+    if hub := HUB_MODEL.match(model.source):
+        return hub[1]
+    is_path = f"/{model.name}" in model.source.replace("\\", "/")
+    if HUB_ID.fullmatch(model.name) and (model.name in written or not is_path):
+        return model.name
+    ids = [each for each in written if HUB_ID.fullmatch(each) and each.endswith(f"/{model.name}")]
+    return ids[0] if len(ids) == 1 else None
 
 
 def _model_card(descent: Descent, hub_ids: dict[str, str]) -> str:
@@ -106,12 +125,15 @@ def _model_card(descent: Descent, hub_ids: dict[str, str]) -> str:
         descent.model.name,
         *(f"{link.described}. {link.reason}".strip() for link in parents or descent.relatives),
     ]
+    local = [link.start for link in parents if link.start not in hub_ids]
     if not parents:
-        comments.append("The weights do not establish a parent.")
+        comments.append(descent.unread or "The weights do not establish a parent.")
+    if local:
+        comments.append(f"base_model must be a Hub id, and none is known for {', '.join(local)}.")
     header = "".join(f"# {printable(comment)}\n" for comment in comments)
-    if not parents:
+    if local or not parents:
         return header
-    names = [printable(hub_ids.get(link.start, link.start)) for link in parents]
+    names = [printable(hub_ids[link.start]) for link in parents]
     # The weights cannot tell a fine-tune from an adapter or an edit, so that relation is left out.
     quantized = parents[0].pair is not None and parents[0].pair.kind == "quantized"
     card = ModelCardData(

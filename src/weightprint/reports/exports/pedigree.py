@@ -8,7 +8,7 @@ from weightprint.grouping import grouped
 from weightprint.reports.families import FamilyLink, families
 from weightprint.results import Claim, Lineage, Model
 
-CLAIMED = "Named by the model's own card, and the weights show that the two are related."
+CLAIMED = "Claimed as its parent, and the weights show that it is an ancestor."
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +19,8 @@ class Descent:
     relatives: tuple[FamilyLink, ...]
     """The other links that end here: indirect, or with no known direction."""
     claims: tuple[Claim, ...]
+    unread: str | None = None
+    """Why relatives may have been missed."""
 
     def facts(self) -> Iterator[tuple[str, str]]:
         """Names and values for a standard's free-form properties."""
@@ -31,12 +33,14 @@ class Descent:
         )
         yield from (("relative", f"{link.start}: {link.label}") for link in self.relatives)
         yield from ((f"claim:{claim.status}", claim.parent) for claim in self.claims)
+        if self.unread:
+            yield "unread", self.unread
 
 
 def descents(lineage: Lineage) -> dict[str, Descent]:
-    """A parent is the start of a direct edge.
+    """A parent is the start of an edge that is direct, or that a claim names.
 
-    Where the weights give none, it is what the model's own card names, if the weights confirm it.
+    Without one, it is a claimed parent that the tree has further up.
     """
     incoming = defaultdict(list)
     claims = defaultdict(list, grouped(lineage.claims, lambda claim: claim.model))
@@ -45,16 +49,26 @@ def descents(lineage: Lineage) -> dict[str, Descent]:
         if link.style == "undirected":
             incoming[link.start].append(replace(link, start=link.end, end=link.start))
     pairs = {frozenset((pair.a, pair.b)): pair for pair in lineage.pairs}
+    unread = {each.name: each.reason for each in lineage.unread}
+
+    def ancestors(name: str) -> list[str]:
+        found = [name]
+        for each in found:
+            found += {x.start for x in incoming[each] if x.style != "undirected"} - set(found)
+        return found[1:]
 
     def descent(model: Model) -> Descent:
         name = model.name
-        claimed = (claim.parent for claim in claims[name] if claim.status == "confirmed")
-        parents = [link for link in incoming[name] if link.style == "direct"] or [
+        claimed = dict.fromkeys(c.parent for c in claims[name] if c.status == "confirmed")
+        parents = [x for x in incoming[name] if x.style == "direct" or x.basis != "measured"] or [
             FamilyLink(parent, name, "direct", pairs.get(frozenset((parent, name))), reason=CLAIMED)
             for parent in claimed
+            if parent in ancestors(name)
         ]
         named = {link.start for link in parents}
         relatives = (link for link in incoming[name] if link.start not in named)
-        return Descent(model, tuple(parents), tuple(relatives), tuple(claims[name]))
+        return Descent(
+            model, tuple(parents), tuple(relatives), tuple(claims[name]), unread.get(name)
+        )
 
     return {model.name: descent(model) for model in lineage.models}

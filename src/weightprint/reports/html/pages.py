@@ -19,6 +19,7 @@ from weightprint.results import Claim, Lineage, Model, Pair
 
 from .layout import draw
 
+SUSPECT = ("contradicted", "doubtful")
 INKS = {"light": "#1c2430", "dark": "#dfe5ee"}
 
 
@@ -44,15 +45,16 @@ def catalogue_page(lineage: Lineage) -> str:
     links = defaultdict(list)
     for link in (link for family in found for link in family.links):
         links[link.end].append(link.described)
-    contradicted = [claim for claim in lineage.claims if claim.status == "contradicted"]
+    suspect = worst_first(c for c in lineage.claims if c.status in SUSPECT)
+    unread = {each.name for each in lineage.unread}
     return _render(
         "catalogue.html",
         lineage=lineage,
-        contradicted=worst_first(contradicted),
-        other_claims=worst_first(c for c in lineage.claims if c.status != "contradicted"),
-        suspects={claim.model for claim in contradicted},
+        contradicted=suspect,
+        other_claims=worst_first(c for c in lineage.claims if c.status not in SUSPECT),
+        suspects={claim.model: claim.status for claim in reversed(suspect)},
         families=[(family, draw(family)) for family in found if family.links],
-        alone=[family.members[0] for family in found if not family.links],
+        alone=[f.members[0] for f in found if not f.links and f.members[0] not in unread],
         links=links,
     )
 

@@ -1,6 +1,6 @@
 """Results as rich renderables. Names reach the screen only through `safe`, never as markup."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,22 +9,25 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
-from rich.tree import Tree
 
-from weightprint.grouping import grouped
 from weightprint.reports import wording
 from weightprint.reports.drift_grid import drift_grid
-from weightprint.reports.families import Family, FamilyLink, families
 from weightprint.reports.wording import cosine, counted, figure, percent
-from weightprint.results import Claim, Diff, Identification, Lineage, Merge, Model, Pair
+from weightprint.results import (
+    Diff,
+    Identification,
+    Indexed,
+    Merge,
+    Model,
+    Pair,
+    Unread,
+)
 
 from .bars import heat_lines
 
 # A screen of 24 lines, less one for the next prompt.
 SCREEN_LINES = 23
 MOST_PAIRS = 10
-# Deeper than this, the guides of a tree would leave no room for the names.
-DEEPEST_BRANCH = 10
 # Blue and orange stay apart with any colour vision, and the words say the same.
 STYLES = {
     "related": "bold blue",
@@ -35,6 +38,7 @@ STYLES = {
     "doubtful": "bold yellow",
     "contradicted": "bold dark_orange",
 }
+NO_RELATIVES = "No relatives found in the catalogue."
 EMPTY = "The catalogue is empty. Add a model with: weightprint index SOURCE"
 
 
@@ -61,24 +65,6 @@ def pair_view(pair: Pair) -> RenderableType:
     return _PairScreen(pair)
 
 
-def lineage_view(lineage: Lineage) -> RenderableType:
-    """Each family as a tree, then the models with no relative."""
-    claims = defaultdict(list, grouped(lineage.claims, lambda claim: claim.model))
-    found = families(lineage)
-    views: list[RenderableType] = [_tree(f, claims) for f in found if f.links]
-    if alone := [family.members[0] for family in found if not family.links]:
-        views.append(loners := Tree(Text("No relatives found", "dim")))
-        for name in alone:
-            loners.add(_node(name, [], claims[name]))
-    if unsure := [pair for pair in lineage.pairs if pair.verdict == "inconclusive"]:
-        views.append(_pairs_table(unsure))
-    if any(link.style == "indirect" and link.weight is None for f in found for link in f.links):
-        views.append(
-            Text("indirect: descends from the model above, or a close relative of it", "dim")
-        )
-    return _spaced(views) if views else Text(EMPTY)
-
-
 def models_view(models: Sequence[Model]) -> RenderableType:
     """Few columns, so that a name is seldom folded and can be copied."""
     rows = (
@@ -88,21 +74,27 @@ def models_view(models: Sequence[Model]) -> RenderableType:
     return table(["model", "storage", "weights", "id"], rows, words=2) if models else Text(EMPTY)
 
 
-def indexed_view(models: Sequence[Model], pairs: Sequence[Pair]) -> RenderableType:
+def indexed_view(indexed: Indexed) -> RenderableType:
+    models, pairs = indexed.models, indexed.pairs
     skipped = [
         safe(f"{model.name}: skipped {counted(len(model.skipped), 'tensor')} (see --json)", "dim")
         for model in models
         if model.skipped
     ]
-    relatives = _pairs_table(pairs) if pairs else Text("No relatives found in the catalogue.")
-    return _spaced([Group(models_view(models), *skipped), relatives])
+    views: list[RenderableType] = [Group(models_view(models), *skipped)]
+    views += [pairs_table(pairs)] if pairs else [] if indexed.unread else [Text(NO_RELATIVES)]
+    return spaced([*views, *unread_view(indexed.unread)])
+
+
+def unread_view(unread: Sequence[Unread]) -> Iterator[RenderableType]:
+    if unread:
+        lines = (Padding.indent(safe(f"{each.name}: {each.reason}"), 2) for each in unread)
+        yield Group(Text(wording.UNREAD, STYLES["inconclusive"]), *lines)
 
 
 def diff_view(diff: Diff) -> RenderableType:
     summary = safe(wording.diff_sentence(diff), "bold")
-    return _spaced(
-        [summary, table(*wording.diff_table(diff)), Text(wording.diff_note(diff), "dim")]
-    )
+    return spaced([summary, table(*wording.diff_table(diff)), Text(wording.diff_note(diff), "dim")])
 
 
 def merge_view(merge: Merge) -> RenderableType:
@@ -121,13 +113,15 @@ def merge_view(merge: Merge) -> RenderableType:
     ]
     views: list[RenderableType] = [Group(safe(summary, "bold"), *map(safe, merge.evidence))]
     views.append(table(["", "parent", "weight"], parents, words=2))
-    return _spaced([*views, table(["layer", *numbers, "residual"], layers)] if layers else views)
+    return spaced([*views, table(["layer", *numbers, "residual"], layers)] if layers else views)
 
 
 def identification_view(found: Identification) -> RenderableType:
     rows = [(match.name, cosine(match.similarity)) for match in found.matches]
+    none = [] if found.unread else [NO_RELATIVES]
     return Group(
-        table(["relative", "similarity"], rows) if rows else "No relatives found in the catalogue.",
+        *([table(["relative", "similarity"], rows)] if rows else none),
+        *unread_view(found.unread),
         Text(f"From a sample of {counted(found.bytes_read, 'byte')}.", "dim"),
     )
 
@@ -185,44 +179,7 @@ def _findings(pair: Pair, width: int) -> Iterator[Text]:
             )
 
 
-def _tree(family: Family, claims: dict[str, list[Claim]]) -> Tree:
-    """A merge hangs under its heaviest parent, and names them all."""
-    incoming, children = defaultdict(list), defaultdict(list)
-    for link in sorted(family.links, key=lambda link: -(link.weight or 0)):
-        incoming[link.end].append(link)
-    roots, parent_of = family.roots, {}
-    for name in family.members:
-        if parents := [link.start for link in incoming[name] if link.style != "undirected"]:
-            parent_of[name] = parents[0]
-            children[parents[0]].append(name)
-
-    top = Tree(Text(f"Family of {len(family.members):,}", "dim"))
-    pending = [(name, top, 0) for name in reversed(roots)]
-    while pending:
-        name, branch, depth = pending.pop()
-        above = parent_of.get(name) if depth <= DEEPEST_BRANCH else None
-        node = branch.add(_node(name, _notes(incoming[name], above), claims[name]))
-        below = node if depth < DEEPEST_BRANCH else branch
-        pending += [(child, below, depth + 1) for child in reversed(children[name])]
-    return top
-
-
-def _notes(incoming: Sequence[FamilyLink], above: str | None) -> list[str]:
-    return [
-        link.label if link.start == above and link.weight is None else link.described
-        for link in incoming
-    ]
-
-
-def _node(name: str, notes: Sequence[str], claims: Sequence[Claim]) -> Group:
-    lines = [safe(note) for note in notes]
-    for claim in claims:
-        why = "" if claim.status == "confirmed" else f". {claim.reason}"
-        lines.append(safe(f"claims {claim.parent}: {claim.status}{why}", STYLES[claim.status]))
-    return Group(safe(name, "bold"), *(Padding.indent(line, 2) for line in lines))
-
-
-def _pairs_table(pairs: Sequence[Pair]) -> RenderableType:
+def pairs_table(pairs: Sequence[Pair]) -> RenderableType:
     """The closest pairs first. An arrow is drawn only where the weights give a direction."""
     closest = sorted(pairs, key=lambda pair: -(pair.similarity or 0))[:MOST_PAIRS]
     notes = []
@@ -243,5 +200,5 @@ def _pair_row(pair: Pair) -> tuple[str, ...]:
     return old, "->" if pair.upstream else "", new, pair.kind or pair.verdict, figure(pair.drift)
 
 
-def _spaced(views: Sequence[RenderableType]) -> Group:
+def spaced(views: Sequence[RenderableType]) -> Group:
     return Group(*[part for view in views for part in (Text(), view)][1:])

@@ -1,0 +1,186 @@
+"""Where the histories of two trained models part, from how the norms of their lines grew.
+
+An optimizer's step δ is nearly orthogonal to the weights, so ‖w + δ‖² ≈ ‖w‖² + ‖δ‖²: the more a
+line moved, the more it grew. With t the share of their squared distance that `a` moved from the
+fork, each row and column obeys
+
+    g = (1 − 2t)·d − λ·n + noise,    g = ‖b‖² − ‖a‖²,  d = ‖b − a‖²,  n = (‖a‖² + ‖b‖²) / 2
+
+where λ is the weight decay. Each axis of each matrix gives one regression, and they are pooled.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from weightprint.fingerprint.model import Lines
+from weightprint.fingerprint.projection import BINS
+from weightprint.lineage import thresholds as th
+from weightprint.lineage.evidence import Training
+from weightprint.lineage.match.links import Link, spread
+from weightprint.lineage.statistics import Doubles, is_testable, squared
+from weightprint.results import Fork, Side
+
+from .alignment import Alignment
+
+MOST_MATRICES = 256
+MOST_LINES = 1 << 15
+MEDIAN_CHI_SQUARE = 0.455
+"""The median of χ² with one degree of freedom."""
+
+
+@dataclass(frozen=True)
+class LineChanges:
+    """How each line along one axis of one matrix changed. All values are squared norms."""
+
+    link: Link
+    length: int
+    growth: Doubles
+    size: Doubles
+    halves: tuple[Doubles, Doubles]
+    """Two independent estimates of each line's d, from half of the bins each."""
+    rounding: Doubles
+
+    @classmethod
+    def between(cls, link: Link, a: Lines, b: Lines, length: int) -> "LineChanges":
+        before, after = squared(a.norms), squared(b.norms)
+        bins = squared(b.sketches - a.sketches).reshape(len(a), 2, BINS // 2)
+        first, second = 2 * bins.sum(axis=2).T
+        rounding = squared(np.maximum(a.noise, b.noise))
+        return cls(link, length, after - before, (before + after) / 2, (first, second), rounding)
+
+    @property
+    def moved(self) -> Doubles:
+        return (self.halves[0] + self.halves[1]) / 2
+
+
+def line_changes(found: Alignment) -> list[LineChanges]:
+    """Both axes of a sample of the changed matrices, each with its closest counterpart only."""
+    closest: dict[tuple[str, str], Link] = {}
+    links = []
+    for m in sorted(found.measures, key=lambda m: m.drift or 0):
+        link = m.link
+        ends = [(side + p.name, str(p.index)) for side, p in (("a", link.a), ("b", link.b))]
+        if link.basis == "sketch" and all(closest.setdefault(end, link) is link for end in ends):
+            links += [link] if m.state == "changed" and m.squared_distance else []
+    tensors = (found.b.tensors[name] for name in sorted({link.b.name for link in links}))
+    chosen = {tensor.name for tensor in spread(filter(is_testable, tensors), MOST_MATRICES)}
+    changes = (
+        LineChanges.between(
+            view,
+            view.a.load(found.a, MOST_LINES),
+            view.b.load(found.b, MOST_LINES),
+            view.b.length(found.b),
+        )
+        for link in links
+        if link.b.name in chosen
+        for view in ([link, link.across()] if link.is_plain else [link])
+    )
+    return [each for each in changes if each.moved.any() and each.size.any()]
+
+
+class _Estimate(NamedTuple):
+    position: float
+    variance: float
+    bias: float
+    """How far rounding, together with weight decay, may have moved it."""
+    growth: float
+    """Σg / Σd."""
+    by_rows: bool
+
+
+def measure_training(found: Alignment, changes: list[LineChanges], similarity: float) -> Training:
+    if not changes:
+        return Training(similarity=similarity)
+    drift = math.sqrt(np.median([each.moved.sum() / each.size.sum() for each in changes]))
+    estimates = [e for each in changes if not _is_quantized(found, each) for e in _regress(each)]
+    is_disguised = not {"rescaled", "rotated"}.isdisjoint(found.changes)
+    is_enough = len(estimates) >= max(2 * th.FORK_MATRICES, len(changes) / 4)
+    fork = _fork(estimates, drift) if is_enough and not is_disguised else None
+    return Training(fork=fork, drift=drift, similarity=similarity)
+
+
+def _is_quantized(found: Alignment, lines: LineChanges) -> bool:
+    ends = found.a.tensors[lines.link.a.name], found.b.tensors[lines.link.b.name]
+    is_coarse = not all(tensor.decoder.is_float for tensor in ends)
+    return is_coarse and bool(lines.rounding.sum() > th.QUANTIZED_SHARE * lines.moved.sum())
+
+
+def _regress(lines: LineChanges) -> Iterator[_Estimate]:
+    """Weighted instrumental-variable regression of g on d and n, with a sandwich variance.
+
+    The sketches' noise in d would flatten an ordinary slope, so each half of the bins is the
+    instrument for the other. The noise in g is 2·w·δ, whose variance goes with n·d.
+    """
+    held = lines.size > 0
+    growth, size, moved = lines.growth[held], lines.size[held], lines.moved[held]
+    halves = [half[held] for half in lines.halves]
+    instruments = []
+    for half in halves:
+        # A third of the mean keeps a line whose d is underestimated from taking all the weight.
+        weights = 1 / (size * (half + moved.mean() / 3))
+        instruments.append(
+            weights * (half - size * (weights @ (half * size)) / (weights @ size**2))
+        )
+    both = instruments[0] + instruments[1]
+    strength = instruments[0] @ halves[1] + instruments[1] @ halves[0]
+    if strength <= 0:  # All lines moved in proportion to their size, just as decay moves them.
+        return
+    slope = both @ growth / strength
+    residuals = growth - slope * moved
+    residuals -= size * np.median(residuals / size)
+    variance = float(np.square(both * residuals).sum() / (2 * strength) ** 2)
+
+    total = float(growth.sum() / moved.sum())
+    variation = np.mean(halves[0] * halves[1] / size**2) / np.mean(moved / size) ** 2 - 1
+    rounded = lines.rounding.sum() / moved.sum() / max(variation, 0.01)
+    bias = th.ROUNDED_DECAY * max(abs(total) - 1, 0) * math.sqrt(rounded)
+    yield _Estimate(float(1 - slope) / 2, variance, bias, total, lines.link.b.axis == "rows")
+
+
+def _fork(estimates: list[_Estimate], drift: float) -> Fork:
+    position, error, bias = _pooled(estimates)
+    variance = error**2 + th.LEAST_ERROR**2 + (th.DRIFT_ERROR / drift) ** 2
+    # Rows and columns of an ancestor agree. Those of siblings weigh the two changes differently.
+    # Half of any gap beyond two standard errors counts as error.
+    axes = [[e for e in estimates if e.by_rows == by_rows] for by_rows in (True, False)]
+    if min(map(len, axes)) >= th.FORK_MATRICES:
+        (rows, rows_error, _), (columns, columns_error, _) = map(_pooled, axes)
+        variance += max((rows - columns) ** 2 - 4 * (rows_error**2 + columns_error**2), 0) / 4
+
+    growths = np.array([estimate.growth for estimate in estimates])
+    typical = float(np.median(growths))
+    # The standard error of a median, from the median absolute deviation. Each matrix counts twice.
+    typical_error = 1.86 * float(np.median(np.abs(growths - typical))) / math.sqrt(len(growths) / 2)
+    excess, decayed = typical - (1 - 2 * position), None
+    if abs(excess) > th.DECAY_GROWTH + th.REVERSAL_Z * math.sqrt(typical_error**2 + 4 * variance):
+        side: Side = "b" if excess < 0 else "a"
+        decayed = side
+    # The bias makes the model that shrank look older, so it cannot explain the opposite.
+    if (position if typical < 0 else 1 - position) > th.PARENT_POSITION:
+        variance += bias**2
+    return Fork(position=position, error=math.sqrt(variance), decayed=decayed)
+
+
+def _pooled(estimates: list[_Estimate]) -> tuple[float, float, float]:
+    """A random-effects mean with Student-t weights, its standard error, and its possible bias.
+
+    The variance τ² between matrices is set so that the median of (t − mean)² / (variance + τ²) is
+    that of χ². So a few matrices, such as a tied embedding, cannot decide.
+    """
+    positions, variances, biases = np.array([estimate[:3] for estimate in estimates]).T
+    variances, mean = variances + biases**2, float(np.median(positions))
+    for _ in range(8):
+        errors = (positions - mean) ** 2
+        between = max(float(np.median(errors / MEDIAN_CHI_SQUARE - variances)), 0)
+        weights = 1 / (4 * (variances + between + th.LEAST_ERROR**2) + errors)
+        weights /= weights.sum()
+        mean = float(weights @ positions)
+    # An M-estimator's sandwich error is divided by the mean slope of its score: about 3/4 here.
+    error = float(np.linalg.norm(weights * (positions - mean))) / 0.75
+    # Few matrices can agree by chance, so the error is no less than their own variances imply.
+    error = max(error, math.sqrt(weights**2 @ variances))
+    return mean, error, float(weights @ biases)

@@ -1,0 +1,126 @@
+"""A traced family: who descends from whom, and the pairs that this rests on."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+
+from weightprint.fingerprint.model import Fingerprint
+from weightprint.formats.roles import has_gguf_names
+from weightprint.grouping import DisjointSets, grouped
+from weightprint.lineage.pair.compare import compare, flipped
+from weightprint.results import Edge, Pair, Side, UnseenFork
+
+Load = Callable[[str], Fingerprint]
+
+
+class Ancestry:
+    """Copies of one model share a place in the tree, under the name of their *original*."""
+
+    def __init__(self, names: Sequence[str], pairs: Iterable[Pair], load: Load) -> None:
+        self.names, self.load = sorted(names), load
+        self.related = [pair for pair in pairs if pair.verdict == "related"]
+        self.parents: dict[str, dict[str, Edge]] = defaultdict(dict)
+        self.forks: list[UnseenFork] = []
+        self.fitted: set[str] = set()
+        """The models that a tree was fitted to, whose pairs it overrules."""
+        self._pairs = {(pair.a, pair.b): pair for pair in self.related}
+        self._originals: dict[str, str] = {}
+        copies = DisjointSets(names, ((p.a, p.b) for p in self.related if self._are_copies(p)))
+        for group in grouped(self.names, copies.leader).values():
+            self._originals |= dict.fromkeys(
+                group, min(group, key=self._is_converted) if group[1:] else group[0]
+            )
+
+    def _are_copies(self, pair: Pair) -> bool:
+        is_rounded = pair.kind == "quantized" and pair.upstream is None
+        return pair.kind == "identical" or (
+            is_rounded and any(map(self._is_adapter, (pair.a, pair.b)))
+        )
+
+    def _is_adapter(self, name: str) -> bool:
+        return self.load(name).hints.claimed_relation == "adapter"
+
+    def _is_converted(self, name: str) -> bool:
+        return has_gguf_names(self.load(name).tensors) or self._is_adapter(name)
+
+    def original(self, name: str) -> str:
+        return self._originals.get(name, name)
+
+    def pair(self, a: str, b: str) -> Pair:
+        """As the two show it alone. One that was not given is measured, in the order of names."""
+        if (a, b) not in self._pairs and (b, a) not in self._pairs:
+            first, second = names = min(a, b), max(a, b)
+            self._pairs[names] = compare(self.load(first), self.load(second), names, detail=False)
+        return self._pairs.get((a, b)) or flipped(self._pairs[b, a])
+
+    def add(self, edge: Edge) -> None:
+        self.parents[edge.child][edge.parent] = edge
+
+    def edges_into(self, name: str) -> dict[str, Edge]:
+        """By parent. A copy that has none of its own has those of its original."""
+        return self.parents.get(name) or self.parents.get(self.original(name), {})
+
+    def paths(self, name: str) -> dict[str, list[Edge]]:
+        """Each ancestor's original, with the edges from the model up to it."""
+        found: dict[str, list[Edge]] = {}
+        waiting = deque([edge] for edge in self.edges_into(name).values())
+        while waiting:
+            path = waiting.popleft()
+            if (ancestor := self.original(path[-1].parent)) not in found:
+                found[ancestor] = path
+                waiting += ([*path, edge] for edge in self.edges_into(ancestor).values())
+        return found
+
+    def descends(self, name: str, ancestor: str, *, measured: bool = False) -> bool:
+        path = self.paths(name).get(self.original(ancestor))
+        return path is not None and (not measured or _is_measured(path))
+
+    @property
+    def tree(self) -> list[Edge]:
+        edges = (
+            replace(e, child=name) for name in self.names for e in self.edges_into(name).values()
+        )
+        return sorted((e for e in edges if e.parent != e.child), key=lambda e: (e.parent, e.child))
+
+    def directed(self, pairs: Iterable[Pair]) -> Iterator[Pair]:
+        """The pairs with the directions that the measured edges show. Claims play no part."""
+
+        @cache
+        def ancestors(name: str) -> dict[str, list[Edge]]:
+            return {older: path for older, path in self.paths(name).items() if _is_measured(path)}
+
+        for pair in pairs:
+            is_open = pair.verdict == "related" and pair.kind != "identical"
+            yield self._directed(pair, ancestors) if is_open else pair
+
+    def _directed(self, pair: Pair, ancestors: Callable[[str], dict[str, list[Edge]]]) -> Pair:
+        ways: dict[Side, tuple[str, str]] = {"a": (pair.a, pair.b), "b": (pair.b, pair.a)}
+        for side, (older, younger) in ways.items():
+            if path := ancestors(younger).get(self.original(older)):
+                if pair.upstream == side:
+                    return pair
+                reason = path[0].reason
+                if len(path) > 1:
+                    reason = f"{younger} descends from {older} by way of {path[0].parent}."
+                sure = min((e.confidence for e in path if e.confidence is not None), default=None)
+                return _with_direction(pair, side, reason, sure)
+        if pair.upstream is None or pair.kind == "quantized":
+            return pair
+        younger = ways[pair.upstream][1]
+        was_fitted = {self.original(pair.a), self.original(pair.b)} <= self.fitted
+        if ancestors(younger) or (was_fitted and pair.confidence is not None):
+            reason = "Alone, one would look older, but their family puts neither above the other."
+            return _with_direction(pair, None, reason, None)
+        return pair
+
+
+def _is_measured(path: list[Edge]) -> bool:
+    return all(edge.basis != "declared" for edge in path)
+
+
+def _with_direction(pair: Pair, side: Side | None, reason: str, confidence: float | None) -> Pair:
+    evidence = (*(line for line in pair.evidence if line != pair.upstream_reason), reason)
+    return replace(
+        pair, upstream=side, upstream_reason=reason, confidence=confidence, evidence=evidence
+    )

@@ -1,0 +1,25 @@
+"""The models that cannot be said to have no relatives, since too little of them was read."""
+
+from collections.abc import Iterable, Iterator
+
+from weightprint.lineage import thresholds as th
+from weightprint.lineage.statistics import matrices_of, unread_share
+from weightprint.results import Model, Unread
+from weightprint.store.store import Store
+
+SURELY_TESTABLE = 100_000
+"""A model of this many weights, with none skipped, has a matrix. Its manifest is not opened."""
+
+
+def unread_among(store: Store, models: Iterable[Model]) -> Iterator[Unread]:
+    for model in models:
+        if model.skipped or model.parameters < SURELY_TESTABLE:
+            fingerprint = store.fingerprint(model.name)
+            if (share := unread_share(fingerprint)) > th.UNREAD_LIMIT:
+                yield mostly_unread(model.name, share)
+            elif not matrices_of(fingerprint):
+                yield Unread(name=model.name, reason="It has no matrix large enough to test.")
+
+
+def mostly_unread(name: str, share: float) -> Unread:
+    return Unread(name=name, reason=f"{share:.0%} of its weights could not be read.")
