@@ -5,6 +5,8 @@ import tempfile
 import pytest
 from hypothesis import settings
 
+from tests.support.servers import free_port
+
 pytest_plugins = ["tests.support.postgres", "tests.support.service"]
 
 # A background job ignores Ctrl-C, and so would the commands that tests stop with it.
@@ -17,6 +19,7 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("PREFECT_")]:
     del os.environ[name]
 prefect_home = tempfile.TemporaryDirectory(prefix="prefect-home-")
+hub_cache = tempfile.TemporaryDirectory(prefix="hub-cache-")
 
 os.environ.update(
     PREFECT_HOME=prefect_home.name,
@@ -24,6 +27,7 @@ os.environ.update(
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
     AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_CACHE=hub_cache.name,
 )
 
 
@@ -38,3 +42,10 @@ def home(tmp_path, monkeypatch):
     path = tmp_path / "weightprint-home"
     monkeypatch.setenv("WEIGHTPRINT_HOME", str(path))
     return path
+
+
+@pytest.fixture(autouse=True)
+def no_public_hub(request, monkeypatch):
+    """A name that is not a path is tried on the Hub, which only the tests marked so may reach."""
+    if not request.node.get_closest_marker("hub"):
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")

@@ -8,6 +8,7 @@ from typing import Any
 from weightprint.errors import FormatError
 from weightprint.formats.model import Adapter, Hints
 from weightprint.formats.roles import role_of
+from weightprint.sources.spec import public_form
 
 HEAD_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
 KV_HEAD_KEYS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_head_kv")
@@ -118,7 +119,7 @@ def _texts(values: Iterable[object]) -> Iterator[str]:
 
 
 def _model_ids(values: Iterable[object]) -> tuple[str, ...]:
-    ids = (_HUB_URL.sub("", text).rstrip("/") for text in _texts(values))
+    ids = (_HUB_URL.sub("", public_form(text)).rstrip("/") for text in _texts(values))
     return tuple(dict.fromkeys(i for i in ids if i not in ("", "null", "~", "None")))[:MAX_PARENTS]
 
 

@@ -22,11 +22,15 @@ _DECORATION = re.compile(
 class NameResolver:
     """Finds the catalogued model that a card's `base_model` means."""
 
-    def __init__(self, entries: Iterable[CatalogueEntry]) -> None:
+    def __init__(self, entries: Collection[CatalogueEntry]) -> None:
         self._names: dict[str, list[str]] = defaultdict(list)
         for entry in entries:
             for spelling in {_plain(entry.name), _plain(entry.source)}:
                 self._names[spelling].append(entry.name)
+        # These come last, since an old id may have passed to another repository.
+        for entry in entries:
+            for alias in entry.aliases:
+                self._names[_plain(alias)].append(entry.name)
 
     def find(self, claimed: str, claimant: str) -> str | None:
         """By name or by source, in any case. A model is not its own parent."""
@@ -71,4 +75,5 @@ def run_steps(models: Mapping[str, Model]) -> Iterator[tuple[str, str]]:
 
 
 def _plain(name: str) -> str:
-    return _DECORATION.sub("", name.strip().lower())
+    address, mark, query = name.strip().partition("?")
+    return _DECORATION.sub("", address.lower()) + mark + query.rstrip("/")

@@ -60,7 +60,8 @@ def _catalogued_name(store: Store, model: str) -> str | None:
 def _remembered_request(store: Store, source: Source, spec: str) -> IndexRequest:
     """How to index a source that stands for a model: with the options that it had before."""
     fresh = IndexRequest(spec)
-    known = store.catalogue.entries(source.location)
+    locations = (source.location, *source.aliases)
+    known = [entry for location in locations for entry in store.catalogue.entries(location)]
     entry = next((entry for entry in known if entry.name == spec), None)
     entry = entry or standing_entry(fresh.name_request(source), known)
     return replace(IndexRequest.recheck(entry), source=spec) if entry else fresh

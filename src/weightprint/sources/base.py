@@ -53,10 +53,12 @@ class Source(ABC):
 
     location: str
     """The canonical form of what the user gave, free of secrets. It tells sources apart."""
+    aliases: tuple[str, ...] = ()
+    """Other locations that lead here: the old id by which a renamed repository was asked for."""
     pinned: str
     """Opens these very files again from another process: for the Hub, at this commit.
 
-    It may hold a secret, such as a URL's signature. Log and store `specs.public_form` of it.
+    It may hold a secret, such as a URL's signature. Log and store `spec.public_form` of it.
     """
     default_name: str
     selected: str | None

@@ -21,6 +21,7 @@ from weightprint.sources.base import File, Source
 from weightprint.sources.folders import FolderSource
 from weightprint.sources.retries import RetryableError, RetryPolicy, retry
 from weightprint.sources.spec import EXTRAS, first_part, public_form, scheme_of, suggest_name
+from weightprint.sources.urls import query_suffix
 
 T = TypeVar("T")
 
@@ -75,6 +76,7 @@ def _identity(info: Mapping[str, Any]) -> str | None:
 
 def _describe(error: Exception) -> str:
     text = re.sub(r"\w+://[^\s\"']+", lambda url: public_form(url[0]), str(error))
+    text = re.sub(r"[^\s\"'/]+:[^\s\"'/]+@", "", text)  # s3fs takes a password for the bucket.
     return text.partition("\n")[0] or type(error).__name__
 
 
@@ -106,9 +108,9 @@ def _status(error: BaseException | None) -> int | None:
         return None
     if isinstance(error, OSError) and str(error).startswith("Forbidden"):
         return 403  # gcsfs keeps only the word.
-    found = [getattr(error, name, None) for name in ("status", "status_code", "code")]
-    if isinstance(response := getattr(error, "response", None), dict):
-        found.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+    if isinstance(response := getattr(error, "response", None), dict):  # botocore
+        return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+    found = (getattr(error, name, None) for name in ("status", "status_code", "code"))
     return next((code for code in found if isinstance(code, int)), None) or _status(error.__cause__)
 
 
@@ -170,12 +172,14 @@ class ObjectSource(FolderSource):
     ) -> None:
         self._calls, self._filesystem = calls, filesystem
         self._path = path
-        self._prefix = (path and f"{path}/") if is_folder else path[: path.rfind("/") + 1]
+        address = path.partition("?")[0] if scheme_of(path) else path  # A query may hold a slash.
+        self._prefix = (path and f"{path}/") if is_folder else path[: address.rfind("/") + 1]
         self.selected = None if is_folder else path.removeprefix(self._prefix).partition("?")[0]
         self.pinned = spec
         self._public = public_form(spec).rstrip("/")
         self.location = first_part(self._public)
-        self.default_name = suggest_name(self._prefix.split("/"), self.selected)
+        self.default_name = suggest_name(public_form(self._prefix).split("/"), self.selected)
+        self.default_name += query_suffix(self.location)
 
     async def names(self) -> list[str]:
         try:

@@ -11,7 +11,13 @@ from weightprint.settings import Settings
 from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.local import LocalSource
-from weightprint.sources.spec import local_path, parse_hub_address, parse_hub_id, scheme_of
+from weightprint.sources.spec import (
+    check_url,
+    local_path,
+    parse_hub_address,
+    parse_hub_id,
+    scheme_of,
+)
 
 
 @asynccontextmanager
@@ -25,6 +31,8 @@ async def open_source(
     if not spec.strip() or "\0" in spec:
         raise UsageError(f"{spec!r} is not a source. Give a path, a URL or a Hub id (org/name).")
     path = local_path(spec)
+    if path is None:
+        check_url(spec := spec.strip())
     hub_id = parse_hub_id(spec)
     if path and (not hub_id or os.path.lexists(path)):  # noqa: ASYNC240
         yield LocalSource(path)

@@ -8,52 +8,89 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from weightprint.errors import UsageError
+from weightprint.errors import SourceError, UsageError
+from weightprint.sources.urls import (
+    has_unescaped_password,
+    is_withheld,
+    public_query,
+    without_password,
+)
 
 _URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.-]+)(::\w+)*://(?P<rest>.*)", re.DOTALL)
-_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf(\?|$))")
 WEIGHT_SUFFIXES = {".safetensors", ".gguf"}
 """Of the formats that are read. Registering a container adds its own."""
 _OTHER_SUFFIXES = (".json", ".bgz7", ".bin", ".pt", ".pth", ".ckpt", ".onnx")
 _STOCK_STEM = re.compile(r"(adapter_|(diffusion_)?pytorch_)?model|consolidated|weights")
 EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 """The optional dependency that reads each scheme."""
-# Query keys that say which file is meant. Any other may be a secret.
-_PUBLIC_KEYS = {"id", "file", "filename", "path", "ref", "revision", "version", "versionid"}
+# A URL that has passed through `pathlib` has lost a slash.
+_URL_START = re.compile(r"(?P<scheme>\b\w+(?=://)|(?i:\bhttps?)(?=:/))://?")
+# fsspec chains URLs, as in `zip://model::https://host/file.zip`.
+_BETWEEN_URLS = re.compile(r"(::|\s)(?=\w+://)")
 _HUB_SNAPSHOT = re.compile(r".*(?:^|/)models--([^/]+)/snapshots/[^/]+(/.*)?", re.DOTALL)
 
 
 def scheme_of(spec: str) -> str | None:
     """A URL's scheme in lower case, or None for a path or a Hub id."""
-    url = _URL.fullmatch(spec)
+    url = _URL.fullmatch(spec.lstrip())
     return url["scheme"].lower() if url else None
 
 
 def local_path(spec: str) -> Path | None:
-    """The path that `spec` spells, or None for a remote URL."""
+    """The path that `spec` spells, or None for a remote URL or other text with one in it."""
     if scheme_of(spec) == "file":
         # file:///C:/models names a drive, and file://localhost/ this machine.
-        spec = re.sub(r"(?i)^file://(localhost(?=/))?(/(?=[a-z]:))?", "", unquote(spec))
-    elif scheme_of(spec):
+        spec = re.sub(r"(?i)^\s*file://(localhost(?=/))?(/(?=[a-z]:))?", "", unquote(spec))
+    elif scheme_of(spec) or (public_form(spec) != spec and not os.path.lexists(spec)):
         return None
     return Path(os.path.expanduser(spec))  # noqa: PTH111  (Path's raises on an unknown ~name)
 
 
-def public_form(spec: str) -> str:
-    """A source without its password or signature: fit for names, logs and records."""
-    if scheme_of(spec) in (None, "file", "hf"):
-        return spec
-    # fsspec chains URLs, as in `zip://model::https://host/file.zip`.
-    return "::".join(map(_public_url, re.split(r"::(?=\w+://)", spec)))
+def public_form(text: str) -> str:
+    """A source, or any text with URLs in it, without secrets: fit for names, logs and records."""
+    text = text.strip() if scheme_of(text) else text
+    return "".join(map(_public_url, _BETWEEN_URLS.split(text)))
 
 
-def _public_url(url: str) -> str:
-    web = scheme_of(url) in ("http", "https")
-    # Elsewhere `name@host` is no secret: Azure names its container so.
-    url = re.sub(r"(?<=://)[^/?]*@" if web else r"(?<=://)[^/?:]*:[^?]*@", "", url, count=1)
-    address, _, query = (url.partition("#")[0] if web else url).partition("?")
-    kept = [pair for pair in query.split("&") if pair.partition("=")[0].lower() in _PUBLIC_KEYS]
-    return f"{address}?{'&'.join(kept)}" if kept else address
+def _public_url(text: str) -> str:
+    url = _URL_START.search(text)
+    if not url or url["scheme"].lower() == "file":
+        return text
+    is_web = url["scheme"].lower() in ("http", "https")
+    rest = without_password(text[url.end() :], keep_user=not is_web)
+    address, _, query = (rest.partition("#")[0] if is_web else rest).partition("?")
+    query = public_query(query, path_names_it=not is_web or _names_an_object(address))
+    # A mirror's path may hold the whole URL of what it mirrors.
+    address = re.sub(r"(?<=://)[^/]*@", "", address)
+    return text[: url.end()] + (f"{address}?{query}" if query else address)
+
+
+def check_url(spec: str) -> None:
+    """Refuse what cannot be requested as it stands, before a client's error can quote it."""
+    shown = public_form(spec)
+    if not scheme_of(spec) or re.search(r"\s\w+://", spec):
+        raise UsageError(f"{shown} is not one URL, nor a path that exists. Give the URL alone.")
+    if any(map(has_unescaped_password, spec.split("://")[1:])):
+        raise UsageError(
+            f"{shown}: its password is unclear. In a password write / as %2F, ? as %3F and "
+            "# as %23, and after the host write @ as %40."
+        )
+    if is_withheld(spec):
+        raise SourceError(
+            f"{shown}: part of this URL's query may be secret, so it was not stored. "
+            "Give the whole URL, or put it in the watch list."
+        )
+
+
+def is_download_link(location: str) -> bool:
+    """Whether a web URL has neither a query nor a path that says which model it serves."""
+    is_web = scheme_of(location) in ("http", "https")
+    return is_web and "?" not in location and not _names_an_object(location)
+
+
+def _names_an_object(address: str) -> bool:
+    return address.endswith("/") or names_a_file(address)
 
 
 def names_a_file(path: str) -> bool:
@@ -125,8 +162,10 @@ def parse_hub_id(spec: str) -> HubAddress | None:
 
 def _from_hf_url(spec: str) -> HubAddress:
     match = _HF_URL.fullmatch(spec.partition("://")[2])
-    if not match or ".." in spec.split("/"):
-        raise UsageError(f"{spec} is not a Hub address. Write hf://org/name[@revision][/path].")
+    if not match or ".." in spec.split("/") or re.search(r"\?.*=", spec):
+        raise UsageError(
+            f"{public_form(spec)} is not a Hub address. Write hf://org/name[@revision][/path]."
+        )
     return _address(match, match["path"] or "")
 
 

@@ -82,8 +82,12 @@ class Catalogue:
     ) -> Model:
         """Make a fingerprint its model's current version, all at once. Returns it as recorded."""
         with self._database.write() as connection:
-            name = _name_for(connection, name_request)
-            entry = {"source": name_request.source, "options": dump(name_request.options).decode()}
+            name = _name_for(connection, name_request, model.id)
+            entry = {
+                "source": name_request.source,
+                "options": dump(name_request.options).decode(),
+                "aliases": _text(naming.aliases_for(name_request, _entry_named(connection, name))),
+            }
             if last := next(iter(_versions(connection, *_is_current(name))), None):
                 connection.execute(models.update().where(models.c.name == name).values(entry))
             else:
@@ -96,6 +100,13 @@ class Catalogue:
             relatives.set_signature(connection, key, signature)
             files.pass_to(connection, key)
         return model
+
+    def add_alias(self, source: str, alias: str) -> None:
+        """Note that `alias` leads to `source`, for every model that comes from there."""
+        with self._database.write() as connection:
+            for entry in _entries(connection, models.c.source == source):
+                update = models.update().where(models.c.name == entry.name)
+                connection.execute(update.values(aliases=_text({*entry.aliases, alias})))
 
     def remove(self, labels: Sequence[str]) -> None:
         """Forget models with all their versions and pairs, or old versions named `name@N`."""
@@ -118,6 +129,10 @@ class Catalogue:
         return old
 
 
+def _text(aliases: Collection[str]) -> str:
+    return dump(sorted(aliases)).decode()
+
+
 def _is_current(name: str) -> tuple[ColumnElement[bool], ...]:
     return versions.c.name == name, versions.c.current
 
@@ -126,7 +141,11 @@ def _entries(connection: Connection, *conditions: ColumnElement[bool]) -> list[C
     rows = connection.execute(select(models).where(*conditions))
     entries = (
         CatalogueEntry(
-            row.name, row.source, load(IndexOptions, row.options, f"The entry of {row.name}")
+            row.name,
+            row.source,
+            load(IndexOptions, row.options, f"The entry of {row.name}"),
+            load(tuple[str, ...], row.aliases or "[]", f"The entry of {row.name}"),
+            is_legacy=row.aliases is None,
         )
         for row in rows
     )
@@ -152,9 +171,15 @@ def _entry_named(connection: Connection, name: str) -> CatalogueEntry | None:
     return next(iter(_entries(connection, models.c.name == name)), None)
 
 
-def _name_for(connection: Connection, name_request: NameRequest) -> str:
-    known = _entries(connection, models.c.source == name_request.source)
-    return naming.choose_name(name_request, known, partial(_entry_named, connection))
+def _name_for(connection: Connection, request: NameRequest, model_id: str | None = None) -> str:
+    """`model_id` is known only once the source has been read."""
+
+    def holds_same(name: str) -> bool | None:
+        held = (version.model.id for version in _versions(connection, *_is_current(name)))
+        return None if model_id is None else model_id in held
+
+    found = _entries(connection, models.c.source.in_(request.locations))
+    return naming.choose_name(request, found, partial(_entry_named, connection), holds_same)
 
 
 def _remove(connection: Connection, label: str) -> bool:

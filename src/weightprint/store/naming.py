@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from weightprint.errors import UsageError
+from weightprint.sources.spec import is_download_link
+from weightprint.sources.urls import legacy_location
 from weightprint.store.files import checksum
 from weightprint.store.records import CatalogueEntry, IndexOptions
 
@@ -27,6 +29,20 @@ class NameRequest:
     name: str | None = None
     """The one that the user asked for."""
     force: bool = False
+    aliases: tuple[str, ...] = ()
+    """Other locations that lead to the source now."""
+
+    @property
+    def locations(self) -> tuple[str, ...]:
+        """Those under which the catalogue may have the source."""
+        return self.source, *self.aliases, legacy_location(self.source)
+
+    def is_of(self, entry: CatalogueEntry) -> bool:
+        return entry.source in (self.source, *self.aliases)
+
+    def may_be_of(self, entry: CatalogueEntry) -> bool:
+        """An older entry lacks the query that would tell this source from others."""
+        return entry.is_legacy and entry.source == legacy_location(self.source)
 
 
 def is_storable(text: str) -> bool:
@@ -41,12 +57,23 @@ def split_version(label: str) -> tuple[str, int] | None:
 
 def choose_name(
     name_request: NameRequest,
-    known: Sequence[CatalogueEntry],
+    found: Sequence[CatalogueEntry],
     entry_named: Callable[[str], CatalogueEntry | None],
+    holds_same: Callable[[str], bool | None],
 ) -> str:
-    """The name to record under, given the `known` entries of the same source."""
-    if name_request.name is not None:
-        return _granted(name_request, name_request.name, entry_named)
+    """The name to record under, given the entries `found` at the request's locations.
+
+    Args:
+        holds_same: Whether a name holds the source's weights. None until they have been read.
+    """
+    if (name := name_request.name) is not None:
+        _check_name(name_request, name, entry_named, holds_same)
+        return name
+    known = [
+        entry
+        for entry in found
+        if name_request.is_of(entry) or (name_request.may_be_of(entry) and holds_same(entry.name))
+    ]
     if entry := standing_entry(name_request, known):
         return entry.name
     for name in _defaults(name_request):
@@ -69,18 +96,36 @@ def standing_entry(
     return next(iter(alike + unnamed), None)
 
 
-def _granted(
-    name_request: NameRequest, name: str, entry_named: Callable[[str], CatalogueEntry | None]
-) -> str:
+def aliases_for(name_request: NameRequest, holder: CatalogueEntry | None) -> set[str]:
+    """A name that passes to another source leaves the aliases of the last behind."""
+    earlier = holder.aliases if holder and name_request.is_of(holder) else ()
+    return {*earlier, *name_request.aliases} - {name_request.source}
+
+
+def _check_name(
+    name_request: NameRequest,
+    name: str,
+    entry_named: Callable[[str], CatalogueEntry | None],
+    holds_same: Callable[[str], bool | None],
+) -> None:
     if not name.strip() or len(name) > LONGEST_NAME or not is_storable(name):
         raise UsageError(f"A name must be 1 to {LONGEST_NAME} characters of valid text.")
-    holder = entry_named(name)
-    if holder and holder.source != name_request.source and not name_request.force:
+    if (holder := entry_named(name)) is None:
+        return
+    if name_request.may_be_of(holder):
+        is_forced_anew = name_request.force and not name_request.is_of(holder)
+        if is_download_link(holder.source) and holds_same(name) is False and not is_forced_anew:
+            raise UsageError(
+                f"{name} was catalogued from {holder.source} by a release that kept no query, "
+                f"and {name_request.source} gives other weights, so it may be another model. "
+                f"Index the whole URL with --name {name} --force or, if it has no query, "
+                "without --name."
+            )
+    elif not name_request.is_of(holder) and not name_request.force:
         raise UsageError(
             f"The name {name} belongs to {holder.source}. Choose another, or add --force to make "
             f"{name_request.source} its next version."
         )
-    return name
 
 
 def _defaults(name_request: NameRequest) -> Iterator[str]:

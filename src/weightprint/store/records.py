@@ -39,6 +39,10 @@ class CatalogueEntry:
     name: str
     source: str
     options: IndexOptions
+    aliases: tuple[str, ...] = ()
+    """Other locations that have led to the source, such as a renamed repository's old id."""
+    is_legacy: bool = False
+    """Recorded by a release that dropped most of a URL's query without a trace."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -5,7 +5,7 @@ The names have a prefix so that the catalogue can share a database, even with Pr
 
 import sqlalchemy as sa
 
-SCHEMA = "0002"
+SCHEMA = "0003"
 """The newest migration."""
 
 metadata = sa.MetaData(
@@ -27,6 +27,8 @@ models = sa.Table(
     sa.Column("name", sa.Text, primary_key=True),
     sa.Column("source", sa.Text, nullable=False),
     sa.Column("options", sa.Text, nullable=False),
+    # The source's other locations. NULL in a row that was last written before revision 0003.
+    sa.Column("aliases", sa.Text),
 )
 
 versions = sa.Table(

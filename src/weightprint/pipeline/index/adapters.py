@@ -59,13 +59,14 @@ async def _base_name(
 ) -> str:
     path, folder = local_path(base), local_path(source.location)
     is_local = path is not None and os.path.lexists(path)  # noqa: ASYNC240
-    if revision and revision != "main" and not is_local:
+    if revision and revision != "main" and not is_local and scheme_of(base) in (None, "hf"):
         base = f"{base}@{revision}"
     entries = await run_sync(store.catalogue.entries)
     others = [entry for entry in entries if entry.source != source.location]
     # A base that was indexed whole comes before one that was filtered.
     others.sort(key=lambda entry: any(entry.options.filters))
-    if name := NameResolver(others).find(str(path.absolute()) if path and is_local else base, ""):
+    location = str(path.absolute()) if path and is_local else public_form(base)
+    if name := NameResolver(others).find(location, ""):
         return name
     if folder is None and (is_local or scheme_of(base) not in (None, "hf")):
         # A downloaded file must not choose which of the user's files or hosts are read.

@@ -44,7 +44,12 @@ class IndexRequest(IndexOptions):
         if not is_storable(source.location):
             raise UsageError(f"The path {source.location!a} is not valid Unicode. Rename it.")
         return NameRequest(
-            source.location, source.default_name, self.options, self.name, self.force
+            source.location,
+            source.default_name,
+            self.options,
+            self.name,
+            self.force,
+            source.aliases,
         )
 
     def __repr__(self) -> str:

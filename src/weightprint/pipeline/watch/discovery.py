@@ -30,7 +30,7 @@ class Found:
 async def find_models(spec: str, source: Source, watched: WatchList) -> list[Found]:
     """The source itself, unless it is a folder that can be listed."""
     if source.selected or not isinstance(source, FolderSource):
-        return [Found(spec, (source.location,))]
+        return [Found(spec, (source.location, *source.aliases))]
     found: list[Found] = []
     models: set[str] = set()
     async for subfolder, files, folders in source.walk(DEPTH, MAX_ENTRIES):

@@ -24,6 +24,7 @@ from weightprint.results import Model
 from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.spec import first_part, parse_hub_id, public_form, scheme_of
+from weightprint.sources.urls import legacy_location
 from weightprint.store.records import CatalogueEntry
 from weightprint.store.store import Store
 
@@ -100,12 +101,14 @@ def _requests(
     entries: list[CatalogueEntry], found: list[Found], force: bool
 ) -> Iterable[IndexRequest]:
     # The catalogue keeps no signature, so a signed URL can only come from the list.
-    signed = {model.locations[0]: model.spec for model in found}
-    requests = [
-        IndexRequest.recheck(replace(e, source=signed.get(e.source, e.source)), force=force)
-        for e in entries
-    ]
-    seen = {_real(entry.source) for entry in entries}
+    exact = {model.locations[0]: model for model in found}
+    legacy = {legacy_location(location): model for location, model in exact.items()} | exact
+    requests, seen = [], {_real(entry.source) for entry in entries}
+    for entry in entries:
+        if model := (legacy if entry.is_legacy else exact).get(entry.source):
+            entry = replace(entry, source=model.spec)
+            seen.add(model.locations[0])
+        requests.append(IndexRequest.recheck(entry, force=force))
     # Links come last, so that `latest` does not stand in for the folder that it points to.
     for model in sorted(found, key=lambda model: _real(model.locations[0]) != model.locations[0]):
         if seen.isdisjoint(places := set(map(_real, model.locations))):

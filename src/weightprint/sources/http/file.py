@@ -80,7 +80,7 @@ class HttpFile(File):
         return self
 
     async def _first_bytes(self, seconds: float) -> tuple[_Version, bytes]:
-        length = TEXT_PROBE_BYTES if self.location.endswith(TEXT_ENDINGS) else PROBE_BYTES
+        length = TEXT_PROBE_BYTES if self._url.path.endswith(TEXT_ENDINGS) else PROBE_BYTES
         async with self._request(0, length, seconds) as response:
             version = _Version.of(response)
             self.is_page = response.headers.get("Content-Type", "").startswith("text/html")

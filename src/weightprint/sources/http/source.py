@@ -19,6 +19,7 @@ from weightprint.settings import Settings
 from weightprint.sources.base import File, Source
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.spec import first_part, names_a_file, public_form, suggest_name
+from weightprint.sources.urls import query_suffix
 
 from .client import Transport, origin, shared_pool
 from .file import PROBE_BYTES, TEXT_ENDINGS, HttpFile
@@ -82,6 +83,7 @@ class WebSource(Source):
         self.pinned = str(url)
         self.location = first_part(public_form(self.pinned))
         self.default_name = suggest_name(folders if file else [url.host, *folders], self.selected)
+        self.default_name += query_suffix(self.location)
 
     async def is_folder_without_slash(self) -> bool:
         """Or is it a download link? Only the server knows."""
@@ -113,7 +115,7 @@ class WebSource(Source):
             return False
         file, given = await self._fetch(name), self._files.get(self.selected or "")
         # Shards may share a size and a start, but no text file shares them with the weights.
-        is_text = name.endswith(TEXT_ENDINGS) and not self.location.endswith(TEXT_ENDINGS)
+        is_text = name.endswith(TEXT_ENDINGS) and not self._url.path.endswith(TEXT_ENDINGS)
         if given and is_text and await _look_alike(file, given):
             self._ignores_paths = True
             return False
