@@ -59,6 +59,14 @@ def test_hidden_files_sidecars_and_training_state_are_not_models(tmp_path):
     assert plan(tmp_path).files == ("Q8_0.gguf",)
 
 
+@pytest.mark.parametrize("name", ["optimizer-7b", "scheduler", "scaler-Q8_0", "model"])
+def test_a_gguf_is_never_training_state_and_has_no_index(tmp_path, name):
+    write_gguf(tmp_path / f"{name}.gguf", {"w": np.ones(4, "f4")})
+    (tmp_path / f"{name}.gguf.index.json").write_bytes(b"never opened")
+    checkpoint = plan(tmp_path)
+    assert (checkpoint.files, checkpoint.ignored_files) == ((f"{name}.gguf",), ())
+
+
 @pytest.mark.parametrize(
     ("names", "message"),
     [

@@ -70,12 +70,16 @@ class WeightSet:
 
 def _container_of(name: str) -> Container | None:
     """The format of a weight file, or of the shards that an index names."""
-    return container_named(_INDEX.sub("", name))
+    shard, is_index = _INDEX.subn("", name)
+    container = container_named(shard)
+    return None if container and container.is_standalone and is_index else container
 
 
 def is_weights(name: str) -> bool:
     file, container = posixpath.basename(name), _container_of(name)
-    return bool(container and container.holds_weights(file) and not _TRAINING_STATE.match(file))
+    if not container or not container.holds_weights(file):
+        return False
+    return container.is_standalone or not _TRAINING_STATE.match(file)
 
 
 def is_foreign(name: str) -> bool:
