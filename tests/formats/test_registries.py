@@ -1,6 +1,7 @@
 """A container and an encoding that the package knows nothing of work once they are registered."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -112,3 +113,41 @@ def test_a_registered_encoding_is_decoded_and_held_to_its_rounding(tmp_path, toy
     assert (honest.ok, honest.pair.upstream) == (True, "a")
     edited = save(tmp_path / "edited", in_ticks(tuned(BASE, 0.02)))
     assert weightprint.verify(edited, base=base, exact=exact).pair.kind == "modified"
+
+
+def restride(monkeypatch, strides):
+    """Make safetensors headers state the strides that this function gives for each tensor."""
+    read_header = containers.Safetensors.read_header
+
+    async def with_strides(*arguments):
+        header = await read_header(*arguments)
+        tensors = tuple(replace(tensor, strides=strides(tensor)) for tensor in header.tensors)
+        return replace(header, tensors=tensors)
+
+    monkeypatch.setattr(containers.Safetensors, "read_header", with_strides)
+
+
+def test_row_major_strides_may_be_spelled_out(tmp_path, toys, monkeypatch):
+    shapes = {"bias": (6,), "weight": (4, 6), "conv": (4, 1, 2, 3)}
+    plain = {name: np.random.default_rng(0).random(shape, "f4") for name, shape in shapes.items()}
+    strides = {"bias": (1,), "weight": (6, 1), "conv": (6, 99, 3, 1), "counts": (6, 1)}
+    restride(monkeypatch, lambda tensor: strides.get(tensor.name.removeprefix("up."), (1,)))
+    source = save(tmp_path / "m", plain | in_ticks({"up.weight": plain["weight"]}))
+    with weightprint.open_checkpoint(source) as checkpoint:
+        loaded = checkpoint.load()
+    np.testing.assert_allclose(loaded.pop("up.weight"), plain["weight"], atol=0.001)
+    np.testing.assert_equal(loaded, plain)
+
+
+@pytest.mark.parametrize(
+    ("strided", "strides", "name"),
+    [("up.counts", (1, 4), "up.weight"), ("up.tick", (2,), "up.weight"), ("ids", (1, 2), "ids")],
+)
+def test_strided_packed_weights_and_buffers_are_refused(
+    tmp_path, toys, monkeypatch, strided, strides, name
+):
+    restride(monkeypatch, lambda tensor: strides if tensor.name == strided else ())
+    tensors = in_ticks({"up.weight": np.ones((4, 6), "f4"), "norm": np.ones(6, "f4")})
+    source = save(tmp_path / "m", tensors | {"ids": np.arange(6).reshape(2, 3)})
+    with weightprint.open_checkpoint(source) as checkpoint, pytest.raises(weightprint.FormatError):
+        checkpoint.tensor(name)

@@ -24,6 +24,14 @@ class StoredTensor:
     strides: tuple[int, ...] = ()
     """For each axis, how many values lie between neighbours on it. Empty for row-major order."""
 
+    def __post_init__(self) -> None:
+        # Row-major strides may be spelled out. That of an axis of length 1 means nothing.
+        if self.strides and all(
+            length == 1 or stride == math.prod(self.shape[axis + 1 :])
+            for axis, (length, stride) in enumerate(zip(self.shape, self.strides, strict=True))
+        ):
+            object.__setattr__(self, "strides", ())
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)
@@ -71,7 +79,7 @@ class Matrix:
     Four numbers are the axes of a run of stored rows, whose middle two were swapped; several runs
     may follow each other. Three are the groups, Q heads a group and head width of a fused QKV
     that was sorted into all Q, all K and all V.
-    `decoding.logical_order` turns it into the logical index of each.
+    `encodings.logical_order` turns it into the logical index of each.
     """
 
     @property

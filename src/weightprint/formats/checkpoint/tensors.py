@@ -52,7 +52,8 @@ def tensors_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 
 def _is_readable(buffer: StoredTensor) -> bool:
-    return bool(buffer.size) and buffer.dtype in (*DTYPES, *DECODERS) and buffer.dtype != "C64"
+    is_known = buffer.dtype in (*DTYPES, *DECODERS) and buffer.dtype != "C64"
+    return is_known and bool(buffer.size) and not buffer.strides
 
 
 def _as_matrix(buffer: StoredTensor) -> Matrix:

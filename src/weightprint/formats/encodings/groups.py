@@ -115,6 +115,9 @@ def is_packed(leaf: str, tensor: StoredTensor, members: Container[str], codes: s
 
 
 def _matrices(group: Group) -> list[Matrix]:
+    for tensor in (group.codes, *group.parts.values()):
+        if tensor.strides:
+            raise UndecodableError(f"{tensor.name} is not stored in row-major order")
     for packing in PACKINGS:
         if packing.recognizes(group):
             return packing.matrices(group)
