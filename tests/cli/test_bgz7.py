@@ -113,9 +113,12 @@ def test_indexing_writes_a_file_a_shard_also_for_finished_shards(tmp_path):
 
 def test_verdicts_claim_no_kind_and_no_direction(tmp_path):
     faint = {name: tensor / 100 for name, tensor in BASE.items()}
+    up = "model.layers.0.mlp.up_proj.weight"
     others = {
         "same": (BASE, "related"),
         "tuned": (tuned(BASE), "related"),
+        "part": ({up: BASE[up]}, "related"),
+        "strange-part": ({up: llama(7, layers=2)[up]}, "inconclusive"),
         "pruned": (with_layers(BASE, [1]), "inconclusive"),
         "stranger": (llama(7, layers=2), "unrelated"),
         "wider": (llama(hidden=128, layers=2), "inconclusive"),

@@ -39,7 +39,7 @@ Rows = NDArray[np.float64]
 
 @dataclass(slots=True)
 class _Match:
-    """OctaveSums over the rows of two records that hold the same tensor."""
+    """Sums over the rows of two records that hold the same tensor."""
 
     a: Record
     b: Record
@@ -190,7 +190,8 @@ def _judge(matches: Sequence[_Match], coverage: tuple[float, float]) -> tuple[Ve
     telling = sum(match.is_telling for match in matches)
     found = Matches(
         matrices=(len(matches), len(matches)),
-        unread=(1 - coverage[0], 1 - coverage[1]),
+        # A file may be one shard. Unpaired records can hide a match, but do not weaken one.
+        unread=(0, 0) if agreeing else (1 - coverage[0], 1 - coverage[1]),
         is_testable=(telling >= th.SEVERAL, telling >= th.SEVERAL),
         scores=tuple(agreeing.values()),
         strong=tuple(agreeing),
