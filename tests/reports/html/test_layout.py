@@ -1,11 +1,13 @@
+import random
 import re
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, pairwise
 
+import numpy as np
 import pytest
 
 from tests.support.results import crowd, related
-from weightprint.reports.families import families
+from weightprint.reports.families import Family, FamilyLink, families
 from weightprint.reports.html.layout import HEIGHT, draw
 from weightprint.results import Edge
 
@@ -42,3 +44,57 @@ def test_every_line_joins_its_own_boxes_and_no_box_covers_another(size, children
     assert all(0 < b.x < drawing.width - b.width and 0 < b.y < drawing.height for b in boxes)
     for a, b in combinations(boxes, 2):
         assert abs(a.y - b.y) >= HEIGHT or a.x + a.width <= b.x or b.x + b.width <= a.x
+
+
+def random_family(seed, merges, undirected):
+    """Names and labels of many widths. `undirected` is the share of links with no direction."""
+    rng = random.Random(seed)
+    names = [f"{number}{'x' * rng.randrange(40)}" for number in rng.sample(range(99), 14)]
+    ends = {(rng.randrange(max(0, end - 4), end), end) for end in range(1, len(names))}
+    ends |= {tuple(sorted(rng.sample(range(len(names)), 2))) for _ in range(merges)}
+    links = (
+        FamilyLink(
+            names[start],
+            names[end],
+            "undirected" if rng.random() < undirected else rng.choice(["direct", "indirect"]),
+            related(names[start], names[end], kind=rng.choice(["identical", "modified"])),
+        )
+        for start, end in sorted(ends)
+    )
+    return Family(tuple(sorted(names)), tuple(links))
+
+
+def points_along(path):
+    """The x and the y of points on an SVG path of lines and cubic curves."""
+    t, found, last = np.linspace(0, 1, 60)[:, None], [], []
+    for numbers in re.split("[MLC]", path)[1:]:
+        controls = [*last, *np.array(numbers.split(), float).reshape(-1, 2)]
+        last = controls[-1:]
+        while len(controls) > 1:
+            controls = [a + (b - a) * t for a, b in pairwise(controls)]
+        found += controls
+    return np.vstack(found).T
+
+
+@pytest.mark.parametrize(("merges", "undirected"), [(0, 0), (4, 0), (0, 0.4), (0, 1), (4, 0.3)])
+def test_no_line_passes_through_a_box_or_a_label(merges, undirected):
+    for seed in range(20):
+        drawing = draw(random_family(seed, merges, undirected))
+        boxes = [*drawing.nodes.values(), *(line.label for line in drawing.lines)]
+        paths = (path for line in drawing.lines for path in line.paths)
+        x, y = np.hstack([points_along(path) for path in paths])
+        for box in boxes:
+            is_inside = (box.x < x) & (x < box.x + box.width) & (abs(y - box.y) <= HEIGHT / 2)
+            assert not is_inside.any(), (seed, box)
+        for a, b in combinations(boxes, 2):
+            assert a.x != b.x or abs(a.y - b.y) >= HEIGHT, (seed, a, b)
+
+
+def test_a_copy_stands_just_below_its_original():
+    chain = crowd(4, 4, children=1)
+    original = chain.models[-1].name
+    copy = related("copy", original, 0.0, kind="identical")
+    [family] = families(replace(chain, pairs=(*chain.pairs, copy)))
+    nodes = draw(family).nodes
+    assert nodes["copy"].x == nodes[original].x
+    assert 0 < nodes["copy"].y - nodes[original].y < 2 * HEIGHT

@@ -2,10 +2,12 @@
 
 import re
 import textwrap
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
-from itertools import accumulate, count
+from itertools import accumulate, count, pairwise
+from typing import NamedTuple
 
 from rich.cells import cell_len
 
@@ -24,6 +26,14 @@ LONGEST_NAME = 28
 LONGEST_LABEL = 24
 
 Arc = tuple[int, int]
+
+
+class Step(NamedTuple):
+    """A move along an arc (`sign` 1) or against it (-1)."""
+
+    start: int
+    end: int
+    sign: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,69 +63,100 @@ class Drawing:
 
 
 def draw(family: Family) -> Drawing:
-    """Ancestors to the left. Each label is laid out as a vertex, so that none hides another.
+    """A layered drawing with ancestors to the left, in which no line crosses a box or a label.
 
-    The label of a link with no direction stands left of both ends, which thus look like peers.
+    Each label is a vertex, and an arc has a blank vertex in each column that it passes, so lines
+    bend only between columns. The label of a link with no direction stands left of both ends,
+    which thus look like peers.
     """
     number = {name: place for place, name in enumerate(family.members)}
+    root = number[(family.roots or family.members)[0]]
     texts = [_name_lines(name) for name in family.members]
-    halves: list[tuple[Arc, Arc]] = []
+    arcs: list[Arc] = []
     for label, link in enumerate(family.links, len(texts)):
         start, end = number[link.start], number[link.end]
-        back = (label, start) if link.style == "undirected" else (start, label)
-        halves.append((back, (label, end)))
+        arcs += (label, start) if link.style == "undirected" else (start, label), (label, end)
         texts.append(textwrap.wrap(link.label, LONGEST_LABEL, max_lines=3, placeholder=" ..."))
 
+    columns, routes = _columns(arcs, root), []
+    for start, end in arcs:
+        passed = range(columns[start] + 1, columns[end])
+        routes.append([start, *range(len(texts), len(texts) + len(passed)), end])
+        columns += passed
+        texts += [[]] * len(passed)
+    rows = _rows([arc for route in routes for arc in pairwise(route)], root, columns)
+
     widths = [round(max(map(cell_len, t), default=0) * CHARACTER) + 2 * PADDING for t in texts]
-    arcs = [arc for pair in halves for arc in pair]
-    columns, rows = _columns(len(texts), arcs), _rows(len(texts), halves)
     widest = {columns[vertex]: width for width, vertex in sorted(zip(widths, count()))}
     lefts = list(accumulate((widest[n] + COLUMN_GAP for n in sorted(widest)), initial=MARGIN))
     boxes = [
         Box(lefts[column], round(MARGIN + HEIGHT / 2 + row * (HEIGHT + ROW_GAP)), width, lines)
         for column, row, width, lines in zip(columns, rows, widths, texts, strict=True)
     ]
-    lines = (
-        Line(link, boxes[forth[0]], (_curve(boxes, back), _curve(boxes, forth)))
-        for link, (back, forth) in zip(family.links, halves, strict=True)
-    )
+    paths = [_path([boxes[vertex] for vertex in route]) for route in routes]
+    labels = boxes[len(number) :]
+    lines = map(Line, family.links, labels, zip(paths[::2], paths[1::2], strict=True))
     size = lefts[-1] - COLUMN_GAP + MARGIN, max(box.y for box in boxes) + HEIGHT // 2 + MARGIN
     return Drawing(*size, dict(zip(family.members, boxes, strict=False)), tuple(lines))
 
 
-def _columns(vertices: int, arcs: Sequence[Arc]) -> list[int]:
-    """Longest-path layering: each vertex stands one column right of all that lead to it."""
-    before: dict[int, list[int]] = {vertex: [] for vertex in range(vertices)}
+def _spanning_tree(arcs: Sequence[Arc], root: int) -> list[Step]:
+    """The steps that reach each other vertex. They go against an arc only where they must."""
+    forward = grouped((Step(start, end, 1) for start, end in arcs), lambda step: step.start)
+    backward = grouped((Step(end, start, -1) for start, end in arcs), lambda step: step.start)
+    taken: dict[int, Step] = {}
+    waiting = deque([Step(root, root, 0)])
+    while waiting:
+        if (step := waiting.popleft()).end not in taken:
+            taken[step.end] = step
+            waiting.extendleft(reversed(forward.get(step.end, [])))
+            waiting.extend(backward.get(step.end, []))
+    return list(taken.values())[1:]
+
+
+def _columns(arcs: Sequence[Arc], root: int) -> list[int]:
+    """Neighbours stand one column apart, unless a longer path also joins them."""
+    columns = {root: 0}
+    for step in _spanning_tree(arcs, root):
+        columns[step.end] = columns[step.start] + step.sign
+    before: dict[int, list[int]] = {vertex: [] for vertex in columns}
     for start, end in arcs:
         before[end].append(start)
-    columns = [0] * vertices
     for vertex in TopologicalSorter(before).static_order():
-        columns[vertex] = max((columns[start] + 1 for start in before[vertex]), default=0)
-    return columns
+        columns[vertex] = max([columns[vertex], *(columns[start] + 1 for start in before[vertex])])
+    first = min(columns.values())
+    return [columns[vertex] - first for vertex in sorted(columns)]
 
 
-def _rows(vertices: int, halves: Sequence[tuple[Arc, Arc]]) -> list[float]:
-    """A tidy tree: each leaf has a row of its own, and a vertex is centred on its children."""
-    # Labels are numbered after models, so an undirected link's first half runs to a lower number.
-    directed_last = sorted(halves, key=lambda pair: pair[0][0] < pair[0][1])
-    parents = {end: start for pair in directed_last for start, end in pair}
-    children = grouped(sorted(parents), parents.__getitem__)
-    waiting, order = [v for v in reversed(range(vertices)) if v not in parents], []
+def _rows(arcs: Sequence[Arc], root: int, columns: Sequence[int]) -> list[float]:
+    """A tidy tree: each leaf has a row of its own, and a vertex is centred on its children.
+
+    What joins a vertex from the left, such as a copy or a second parent, goes below its children.
+    """
+    steps = grouped(_spanning_tree(arcs, root), lambda step: step.start)
+    waiting, children = [Step(root, root, 1)], {}
     while waiting:
-        order.append(vertex := waiting.pop())
-        waiting += reversed(children.get(vertex, []))
-    rows: dict[int, float] = dict(zip((v for v in order if v not in children), count()))
-    for vertex in (v for v in reversed(order) if v in children):
+        _, vertex, sign = waiting.pop()
+        onward = steps.get(vertex, [])
+        rightward = [step.end for step in onward if step.sign > 0]
+        children[vertex] = rightward or [step.end for step in onward if step.sign == sign]
+        waiting += reversed(onward)
+    rows: dict[int, float] = dict(zip((v for v in children if not children[v]), count()))
+    for vertex in filter(children.get, reversed(children)):
         rows[vertex] = (rows[children[vertex][0]] + rows[children[vertex][-1]]) / 2
-    return [rows[vertex] for vertex in range(vertices)]
+    for column in grouped(sorted(rows, key=rows.__getitem__), columns.__getitem__).values():
+        for above, below in pairwise(column):
+            rows[below] = max(rows[below], rows[above] + 1)
+    return [rows[vertex] for vertex in sorted(rows)]
 
 
-def _curve(boxes: Sequence[Box], arc: Arc) -> str:
-    """Leaves one box to the right, and enters the other from the left."""
-    here, there = boxes[arc[0]], boxes[arc[1]]
-    start, end = here.x + here.width, there.x
-    handles = f"{start + COLUMN_GAP} {here.y} {end - COLUMN_GAP} {there.y}"
-    return f"M{start} {here.y}C{handles} {end} {there.y}"
+def _path(route: Sequence[Box]) -> str:
+    """Runs level through each column, and curves in the gap before the next."""
+    path = f"M{route[0].x + route[0].width} {route[0].y}"
+    for here, there in pairwise(route):
+        gap = there.x - COLUMN_GAP
+        path += f"L{gap} {here.y}C{there.x} {here.y} {gap} {there.y} {there.x} {there.y}"
+    return path
 
 
 def _name_lines(name: str) -> list[str]:
