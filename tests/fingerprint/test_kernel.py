@@ -1,6 +1,8 @@
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import gguf
@@ -274,3 +276,19 @@ def test_the_kernel_compiles_where_no_cache_can_be_written(monkeypatch):
     monkeypatch.setattr(jit, "packer", jit.packer.__wrapped__)
     values = normal(5, 5)
     assert summary(values).norm == pytest.approx(np.linalg.norm(values))
+
+
+@pytest.mark.parametrize(("build", "variant"), [("projector", ("F32",)), ("packer", ())])
+def test_threads_that_want_one_function_compile_it_once(build, variant, monkeypatch):
+    rival, compiled = threading.Event(), []
+
+    def compile_slowly(function, *_):
+        compiled.append(function)
+        rival.set() if len(compiled) > 1 else rival.wait(0.1)
+        return function
+
+    monkeypatch.setattr(jit, "_compile", compile_slowly)
+    with ThreadPoolExecutor(2) as pool:
+        # No real call asks for this precision, so the stand-in stays out of other tests.
+        built = set(pool.map(lambda _: getattr(jit, build)(*variant, "int8"), range(2)))
+    assert len(built) == len(compiled) == 1

@@ -113,7 +113,34 @@ async def test_a_cut_part_is_named(model):
         opened(manifest, {name: part[:400] for name, part in files.items()}).rows(EMBEDDING)
 
 
-async def test_a_partial_load_reads_only_its_lines_and_pages_are_read_once(model, monkeypatch):
+@pytest.mark.parametrize("has_checksums", [True, False])
+async def test_a_flipped_bit_is_found_in_the_block_that_is_read(has_checksums, monkeypatch):
+    monkeypatch.setattr(parts, "_worked_out", {})
+    files, sizes = {}, []
+    manifest = await shard({"w": normal(4000, 16)}, files)
+    (part,) = manifest.parts
+    if not has_checksums:
+        manifest = replace(manifest, parts=(replace(part, checksums=b""),))
+    whole, flipped = files[part.name], bytearray(files[part.name])
+    flipped[part.extents["sketches"].offset + 3000 * 32] ^= 1
+
+    def load(content, stop=None):
+        def read(_, start, end):
+            sizes.append(end - start)
+            return content[start:end]
+
+        return StoredFingerprint(manifest, read).rows("w", stop)
+
+    for _ in range(2):  # Before and after the whole file has been seen intact.
+        with pytest.raises(DamagedStoreError, match=f"{part.name} is damaged"):
+            load(flipped)
+        load(whole)
+    sizes.clear()
+    assert_same_lines(load(flipped, 5), load(whole, 5))
+    assert max(sizes) <= 2 * parts.BLOCK_BYTES < part.size / 4
+
+
+async def test_pages_are_read_once(model, monkeypatch):
     (manifest, files), sizes = model, []
 
     def read(name, start, stop):
@@ -122,7 +149,6 @@ async def test_a_partial_load_reads_only_its_lines_and_pages_are_read_once(model
 
     whole = opened(*model).rows(EMBEDDING, 10**6)
     assert_same_lines(StoredFingerprint(manifest, read).rows(EMBEDDING, 5), whole[:5])
-    assert sum(sizes) == 5 * 44
     monkeypatch.setattr(parts, "PAGE_BYTES", 1000)
     remote = StoredFingerprint(manifest, parts.paged(read))
     assert_same_lines(remote.rows(EMBEDDING), whole)

@@ -1,10 +1,11 @@
 """The kernel's numba functions, each compiled on first use and cached on disk."""
 
 import hashlib
+import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, wraps
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numba
 import numpy as np
@@ -19,11 +20,26 @@ TINY = 1e-30
 SMALLEST = float(np.finfo(np.float32).smallest_subnormal)
 
 T = TypeVar("T")
+P = ParamSpec("P")
 Array = Any
 """Any NumPy array; the signature given to numba says which."""
 
+_COMPILING = threading.Lock()
 
-@cache
+
+def _once(build: Callable[P, T]) -> Callable[P, T]:
+    """Like `cache`, which alone would let two threads compile the same function at once."""
+    cached = cast(Callable[P, T], cache(build))
+
+    @wraps(build)
+    def locked(*arguments: P.args, **options: P.kwargs) -> T:
+        with _COMPILING:
+            return cached(*arguments, **options)
+
+    return locked
+
+
+@_once
 def projector(kind: str, precision: str) -> Callable[..., bool]:
     """Sums a block of `kind` in `precision`, and tells whether every sum stayed in range."""
 
@@ -75,7 +91,7 @@ def projector(kind: str, precision: str) -> Callable[..., bool]:
     return _compile(project, arguments, kind, precision)
 
 
-@cache
+@_once
 def packer(precision: str) -> Callable[..., float]:
     """Rounds lines for storage, folds their unit sketches, and gives their sum of squares."""
 

@@ -23,6 +23,7 @@ from .parts import FORMAT_VERSION, Extent, Part, PartWriter, Write
 VERSIONS = {"format": FORMAT_VERSION, "projection": PROJECTION_VERSION}
 UPGRADES: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 """For each older format version, the step that rewrites its document as the next version's."""
+PART_KEYS = ("name", "size", "sha256", "extents")
 _summary_fields = attrgetter(*(field.name for field in fields(TensorSummary)))
 
 
@@ -59,9 +60,11 @@ class Manifest:
             "projection": self.projection,
             "hints": asdict(self.hints),
             "skipped": [asdict(skipped) for skipped in self.skipped],
-            "parts": [asdict(part) for part in self.parts],
+            "parts": [{key: getattr(part, key) for key in PART_KEYS} for part in self.parts],
             "tensors": [(*_summary_fields(entry[0]), *entry[1:]) for entry in self.entries],
         }
+        if checksums := {part.name: part.checksums.hex() for part in self.parts if part.checksums}:
+            document["checksums"] = checksums
         return gzip.compress(json.dumps(document, separators=(",", ":")).encode(), 1, mtime=0)
 
     @classmethod
@@ -75,10 +78,10 @@ class Manifest:
             _refuse_newer(document, location)
             for version in range(document["format"], VERSIONS["format"]):
                 document = UPGRADES[version](document)
-            hints = document.get("hints", {})
+            hints, checksums = document.get("hints", {}), document.get("checksums", {})
             return cls(
                 entries=tuple(_entry(*row) for row in document["tensors"]),
-                parts=tuple(_part(**part) for part in document["parts"]),
+                parts=tuple(_part(checksums, **part) for part in document["parts"]),
                 skipped=tuple(Skipped(**skipped) for skipped in document.get("skipped", ())),
                 hints=Hints(**{name: _frozen(hint) for name, hint in hints.items()}),
                 projection=document["projection"],
@@ -105,8 +108,11 @@ def _entry(name: str, shape: list[int], *rest: Any) -> TensorEntry:
     return TensorEntry(TensorSummary(name, tuple(shape), *summary), start, noise_start, transposed)
 
 
-def _part(name: str, size: int, sha256: str, extents: dict[str, list[int]]) -> Part:
-    return Part(name, size, sha256, {array: Extent(*at) for array, at in extents.items()})
+def _part(
+    checksums: dict[str, str], name: str, size: int, sha256: str, extents: dict[str, list[int]]
+) -> Part:
+    places = {array: Extent(*at) for array, at in extents.items()}
+    return Part(name, size, sha256, places, bytes.fromhex(checksums.get(name, "")))
 
 
 def write_tokens(tokens: Sequence[str], write: Write, prefix: str = "") -> Manifest:

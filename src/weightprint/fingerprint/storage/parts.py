@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -23,6 +24,10 @@ PART_BYTES = 4 << 20
 """A part is closed on reaching this size, so that a shard in progress holds little memory."""
 PAGE_BYTES = 1 << 20
 CACHED_PAGES = 48
+BLOCK_BYTES = 16 << 10
+"""Each block of a part has a checksum, so that a small read is checked at a small cost."""
+CACHED_CHECKSUMS = 8192
+"""Parts whose checksums had to be worked out; each takes about a kilobyte."""
 
 ARRAYS: dict[str, np.dtype[Any]] = {
     "sketches": np.dtype(("<i2", BINS)),
@@ -54,6 +59,8 @@ class Part:
     size: int
     sha256: str
     extents: dict[str, Extent]
+    checksums: bytes = b""
+    """The CRC-32 of each block. Empty where the manifest has only the whole file's SHA-256."""
 
 
 class PartWriter:
@@ -96,7 +103,8 @@ class PartWriter:
             for name, items in arrays.items()
         }
         sha256 = hashlib.sha256(content).hexdigest()
-        part = Part(f"{self._prefix}{sha256[:32]}.safetensors", len(content), sha256, extents)
+        name = f"{self._prefix}{sha256[:32]}.safetensors"
+        part = Part(name, len(content), sha256, extents, _block_checksums(content))
         self._write(part.name, content)
         self._parts.append(part)
 
@@ -119,11 +127,47 @@ class StoredArray:
             part, extent = self._shares[index]
             taken = min(count, self._starts[index + 1] - start)
             offset = extent.offset + (start - self._starts[index]) * size
-            pieces.append(self._read(part.name, offset, offset + taken * size))
-            if len(pieces[-1]) != taken * size:
-                raise DamagedStoreError.of(f"The fingerprint file {part.name}", "is cut short")
+            pieces.append(read_checked(part, self._read, offset, offset + taken * size))
             start, count = start + taken, count - taken
         return np.frombuffer(b"".join(pieces), self._dtype)
+
+
+def read_checked(part: Part, read: Read, start: int, stop: int) -> memoryview:
+    """A range of a part. Raises `DamagedStoreError` unless its blocks are as they were written."""
+    first, last = start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)
+    expected = (part.checksums or _checksums_of(part, read))[4 * first : 4 * last]
+    offset = first * BLOCK_BYTES
+    blocks = _read_all(part, read, offset, min(last * BLOCK_BYTES, part.size))
+    if _block_checksums(blocks) != expected:
+        raise DamagedStoreError.of(f"The fingerprint file {part.name}")
+    return memoryview(blocks)[start - offset : stop - offset]
+
+
+def _read_all(part: Part, read: Read, start: int, stop: int) -> bytes:
+    if len(content := read(part.name, start, stop)) != stop - start:
+        raise DamagedStoreError.of(f"The fingerprint file {part.name}", "is cut short")
+    return content
+
+
+def _block_checksums(content: bytes) -> bytes:
+    view = memoryview(content)
+    blocks = (view[at : at + BLOCK_BYTES] for at in range(0, len(view), BLOCK_BYTES))
+    return b"".join(zlib.crc32(block).to_bytes(4, "little") for block in blocks)
+
+
+_worked_out: dict[str, bytes] = {}
+
+
+def _checksums_of(part: Part, read: Read) -> bytes:
+    """Read the whole file once in this process, and hold it against its SHA-256."""
+    if (checksums := _worked_out.get(part.sha256)) is None:
+        content = _read_all(part, read, 0, part.size)
+        if hashlib.sha256(content).hexdigest() != part.sha256:
+            raise DamagedStoreError.of(f"The fingerprint file {part.name}")
+        if len(_worked_out) >= CACHED_CHECKSUMS:
+            _worked_out.clear()
+        checksums = _worked_out[part.sha256] = _block_checksums(content)
+    return checksums
 
 
 def paged(read: Read) -> Read:
