@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import weightprint
+from tests.support import command
 from tests.support.models import llama, save, tuned
 from weightprint.formats import containers, encodings
+from weightprint.formats.encodings import groups
 from weightprint.formats.encodings.base import Stride
 from weightprint.formats.encodings.packing import Packing
 from weightprint.formats.encodings.rounding import GridDecoder, RoundingGrid, integers
@@ -17,6 +19,7 @@ from weightprint.sources.spec import WEIGHT_SUFFIXES
 
 BASE = llama(layers=2, dtype=np.float32)
 LISTING_BYTES = 4096
+FORMATS = ("cyclonedx", "openlineage", "mermaid", "dot", "csv")
 
 
 class Toy(containers.Container):
@@ -113,6 +116,36 @@ def test_a_registered_encoding_is_decoded_and_held_to_its_rounding(tmp_path, toy
     assert (honest.ok, honest.pair.upstream) == (True, "a")
     edited = save(tmp_path / "edited", in_ticks(tuned(BASE, 0.02)))
     assert weightprint.verify(edited, base=base, exact=exact).pair.kind == "modified"
+
+
+def test_a_catalogue_outlives_the_encoding_of_one_of_its_models(tmp_path, toys, monkeypatch):
+    tune = tuned(BASE)
+    weightprint.index(save(tmp_path / "base", BASE), save(tmp_path / "ticked", in_ticks(BASE)))
+    with monkeypatch.context() as without:
+        without.delitem(encodings.DECODERS, "TICKS")
+        without.setattr(groups, "PACKINGS", encodings.PACKINGS[1:])
+        pairs = command.document("index", save(tmp_path / "tune", tune))["pairs"]
+        [unsure] = [pair for pair in pairs if pair["verdict"] == "inconclusive"]
+        assert (unsure["a"], unsure["b"]) == ("ticked", "tune")
+        assert unsure["evidence"][0].startswith("ticked is stored as TICKS")
+        assert ("base", "ticked") in {(e.parent, e.child) for e in weightprint.get_lineage().tree}
+        found = weightprint.identify(tmp_path / "tune")
+        assert [match.name for match in found.matches] == ["tune", "base"]
+        assert [each.name for each in found.unread] == ["ticked"]
+        for arguments in (
+            ("lineage", "ticked"),
+            ("descendants", "base"),
+            ("decompose", "tune", "base", "ticked"),
+            ("declare", "tune", "--parent", "ticked"),
+            ("report", "-o", tmp_path / "all.html"),
+            ("report", "base", "ticked", "-o", tmp_path / "pair.html"),
+            *(("export", "--format", name) for name in FORMATS),
+            ("export", "ticked", "--format", "model-card"),
+        ):
+            outcome = command.weightprint(*arguments)
+            assert outcome.code == 0, (arguments, outcome.err)
+    weightprint.index(tmp_path / "ticked", force=True)
+    assert {pair.verdict for pair in weightprint.get_lineage().pairs} == {"related"}
 
 
 def restride(monkeypatch, strides):

@@ -60,7 +60,7 @@ def _recognize(store: Store, sample: Fingerprint) -> Identification:
 
     def load(name: str) -> Fingerprint | None:
         model = store.fingerprint(name)
-        if reason := why_incomparable(model, sample):
+        if reason := why_incomparable(model, sample, names=(name, "the sample")):
             unread.append(Unread(name=name, reason=reason))
         return None if reason else model
 

@@ -39,7 +39,8 @@ def test_an_older_projection_stays_older_and_is_never_compared(monkeypatch):
     loaded, new = Manifest.from_bytes(CONTENT, "old"), fingerprint_arrays(TENSORS)
     assert (loaded.projection, new.projection) == (1, 2)
     assert merge([replace(loaded, skipped=())]).to_bytes() == CONTENT
-    assert compare(OLD, new).verdict == "inconclusive"
+    pair = compare(new, OLD, ("new", "stale"))
+    assert (pair.verdict, "stale" in pair.evidence[0]) == ("inconclusive", True)
     with pytest.raises(UsageError, match="two projections"):
         decompose("new", new, {"old": OLD})
     with pytest.raises(StoreError, match="two projections"):

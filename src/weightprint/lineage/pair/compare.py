@@ -32,7 +32,7 @@ def compare(
     shift_threshold: float | None = None,
 ) -> Pair:
     """Tell how two models are related. Without `detail`, nothing is listed tensor by tensor."""
-    if reason := why_incomparable(a, b):
+    if reason := why_incomparable(a, b, names=names):
         return Pair(a=names[0], b=names[1], verdict="inconclusive", evidence=(reason,))
     matches = count_matches(matching := search(a, b))
     verdict, rule = rules.judge_kinship(matches)
@@ -72,11 +72,16 @@ def compare(
     return with_details(pair, found, shift_threshold) if detail else pair
 
 
-def why_incomparable(*models: Fingerprint) -> str | None:
+def why_incomparable(*models: Fingerprint, names: tuple[str, ...] = ("a", "b")) -> str | None:
     if len({model.projection for model in models}) > 1:
-        return "Their fingerprints are of two projections. Index the older one again."
-    if unknown := {t.storage for model in models for t in model.tensors.values()} - DECODERS.keys():
-        return f"Weights are stored as {first_few(sorted(unknown))}, which is not known here."
+        _, older = min(zip((model.projection for model in models), names, strict=True))
+        return f"Their fingerprints are of two projections. Index the older one, {older}, again."
+    for name, model in zip(names, models, strict=False):
+        if unknown := {tensor.storage for tensor in model.tensors.values()} - DECODERS.keys():
+            return (
+                f"{name} is stored as {first_few(sorted(unknown))}, which is not known here. "
+                "Where that encoding is registered, index it again with --force."
+            )
     return None
 
 
