@@ -1,4 +1,4 @@
-"""How a run tells of its failures. Of an exception group, Prefect would show only the count."""
+"""Keep the tracebacks of expected errors out of a run's log."""
 
 import logging
 

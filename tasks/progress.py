@@ -19,7 +19,7 @@ UPDATE_SECONDS = 3
 LOGGED_STEP_PERCENT = 10
 
 
-class Progress:
+class BytesDone:
     """The bytes done of each shard."""
 
     def __init__(self, plan: ModelPlan) -> None:
@@ -41,9 +41,9 @@ class Progress:
 
 
 @asynccontextmanager
-async def published_progress(plan: ModelPlan) -> AsyncIterator[Progress]:
+async def published_progress(plan: ModelPlan) -> AsyncIterator[BytesDone]:
     """Keep an artifact up to date with the progress that the block makes."""
-    progress = Progress(plan)
+    progress = BytesDone(plan)
     key = artifact_key("progress", plan.name)
     artifact = await acreate_progress_artifact(0, key=key, description=str(progress))
     # Not in a task group, which would wrap the block's error in an exception group.
@@ -55,7 +55,7 @@ async def published_progress(plan: ModelPlan) -> AsyncIterator[Progress]:
     await _update(artifact, progress)
 
 
-async def _follow(artifact: UUID, progress: Progress) -> None:
+async def _follow(artifact: UUID, progress: BytesDone) -> None:
     logged = 0.0
     while True:
         await anyio.sleep(UPDATE_SECONDS)
@@ -65,6 +65,6 @@ async def _follow(artifact: UUID, progress: Progress) -> None:
             get_run_logger().info("%s", str(progress))
 
 
-async def _update(artifact: UUID, progress: Progress) -> None:
+async def _update(artifact: UUID, progress: BytesDone) -> None:
     with suppress(httpx.HTTPError):  # A server that is restarting must not cost hours of reading.
         await aupdate_progress_artifact(artifact, round(progress.percent, 1), str(progress))

@@ -38,7 +38,7 @@ Rows = NDArray[np.float64]
 
 
 @dataclass(slots=True)
-class _Match:
+class _RecordPair:
     """Sums over the rows of two records that hold the same tensor."""
 
     a: Record
@@ -144,7 +144,7 @@ async def _selected(source: Source) -> File:
     return await source.open(source.selected)
 
 
-def _paired(left: Sequence[Record], right: Sequence[Record]) -> list[_Match]:
+def _paired(left: Sequence[Record], right: Sequence[Record]) -> list[_RecordPair]:
     """Records of one shape with the same name, or else the same role, as in a GGUF copy."""
     roles = Counter(role_of(record.name) for record in right)
     by_role = {role: r for r in right if roles[role := role_of(r.name)] == 1}
@@ -156,11 +156,11 @@ def _paired(left: Sequence[Record], right: Sequence[Record]) -> list[_Match]:
         if other is None and alike is not None:
             other = unpaired.pop(alike.name, None)
         if other and (other.rows, other.columns) == (record.rows, record.columns):
-            matches.append(_Match(record, other))
+            matches.append(_RecordPair(record, other))
     return matches
 
 
-async def _blocks(files: Sequence[File], match: _Match) -> AsyncIterator[tuple[Rows, Rows]]:
+async def _blocks(files: Sequence[File], match: _RecordPair) -> AsyncIterator[tuple[Rows, Rows]]:
     for start in range(0, match.a.rows, BLOCK_ROWS):
         stop = min(start + BLOCK_ROWS, match.a.rows)
         left = await read_rows(files[0], match.a, start, stop)
@@ -174,7 +174,7 @@ def _signs(rows: Rows) -> Rows:
     return np.sign(rows - np.median(rows, axis=0))
 
 
-async def _count_shifted(files: Sequence[File], match: _Match, threshold: float) -> RowCount:
+async def _count_shifted(files: Sequence[File], match: _RecordPair, threshold: float) -> RowCount:
     """A row is held against its record's mean row, since one row's own bins may all round to 0."""
     shifted = 0
     async for left, right in _blocks(files, match):
@@ -185,7 +185,7 @@ async def _count_shifted(files: Sequence[File], match: _Match, threshold: float)
     return RowCount(role.stack, role.layer, role.projection, rows, shifted, *pooled)
 
 
-def _judge(matches: Sequence[_Match], coverage: tuple[float, float]) -> tuple[Verdict, str]:
+def _judge(matches: Sequence[_RecordPair], coverage: tuple[float, float]) -> tuple[Verdict, str]:
     agreeing = {match.b.name: match.z for match in matches if match.z > th.MATCH_Z}
     telling = sum(match.is_telling for match in matches)
     found = Matches(
@@ -210,12 +210,12 @@ def _share(paired: Sequence[Record], records: Sequence[Record]) -> float:
     return part / whole if whole else 0.0
 
 
-def _cosine(matches: Sequence[_Match]) -> float | None:
+def _cosine(matches: Sequence[_RecordPair]) -> float | None:
     squared_norm = sum(m.squared_norm_a for m in matches) * sum(m.squared_norm_b for m in matches)
     return sum(m.product for m in matches) / math.sqrt(squared_norm) if squared_norm else None
 
 
-def _change(match: _Match) -> TensorChange:
+def _change(match: _RecordPair) -> TensorChange:
     role = role_of(match.b.name)
     return TensorChange(
         a=match.a.name,

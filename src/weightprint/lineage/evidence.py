@@ -5,11 +5,11 @@ from typing import Generic, NamedTuple, TypeVar
 
 from weightprint.results import Fork, Side
 
-Outcome = TypeVar("Outcome", covariant=True)
+T = TypeVar("T", covariant=True)
 
 
-class Ruling(NamedTuple, Generic[Outcome]):
-    outcome: Outcome
+class Ruling(NamedTuple, Generic[T]):
+    outcome: T
     rule: str
     """Which rule gave it. `sentences` has the words for each."""
 

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from weightprint.errors import DamagedStoreError, FormatError
 from weightprint.results import Model
 
-Record = TypeVar("Record")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,9 +71,9 @@ def dump(record: object) -> bytes:
         raise FormatError(f"A name is not valid Unicode, so rename it: {error}") from None
 
 
-def load(kind: type[Record], data: bytes | str, where: str) -> Record:
+def load(kind: type[T], data: bytes | str, where: str) -> T:
     try:
-        record: Record = _adapter(kind).validate_json(data)
+        record: T = _adapter(kind).validate_json(data)
     except ValueError:
         raise DamagedStoreError.of(where) from None
     return record

@@ -1,4 +1,4 @@
-"""The types that the kernel decodes for itself, bit for bit as `formats.decoding` does."""
+"""The types that the kernel decodes for itself, bit for bit as `formats.encodings` does."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -28,7 +28,7 @@ def tally(counts: Iterable[RowCount], thresholds: Sequence[float]) -> Diff:
     known = [c if c.projection in PROJECTIONS else replace(c, projection="other") for c in counts]
     layers = _summed(known)
     shares = {(s.stack, s.layer, s.projection): s.frequency for s in layers}
-    # A K that is absent defaults to changed: it is not a stable K.
+    # A scaffold layer changed in Q and O but not in K. One with no K projection does not qualify.
     scaffold = {
         layer
         for stack, layer, _ in shares

@@ -18,7 +18,10 @@ from .links import AXES, SEARCH_LIMIT, Link, Matching, Piece, dimensions, spread
 
 SIMHASH_BITS = 256
 BAND_NEIGHBOURS = 4
-"""Tensors tried for each 16-bit band of a SimHash; 90,000 tensors put 1.4 in a bucket."""
+"""How many tensors to try among those that share one 16-bit band of a SimHash.
+
+A few suffice: even among 90,000 tensors, only 1.4 have a given band by chance.
+"""
 PROBE_LINES = 64
 MAX_FUSED = 8
 """A tensor may hold this many equal parts: three for QKV, six with four query heads to a key."""

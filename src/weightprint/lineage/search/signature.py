@@ -31,7 +31,10 @@ GRAM_LINES = 1 << 18
 NEAREST = 50
 """How many relatives a new model is compared with."""
 BY_SCORE = 12
-"""Of those, how many go by the codes, which see through disguises, and not by the locator."""
+"""How many of the `NEAREST` are picked by their codes' score, and not by the locator's distance.
+
+The codes still match after rows are permuted or rescaled, which moves the locator far away.
+"""
 BATCH = 512
 
 

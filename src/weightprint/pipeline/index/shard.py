@@ -17,7 +17,8 @@ from .types import ShardPlan, ShardRef, ShardResult, Stamp
 
 OnBytes = Callable[[int], object]
 
-# Large beside a round trip, small beside the memory budget even with every shard hashing.
+# Bytes read at a time for a SHA-256: enough to hide a request's latency, and little memory even
+# when every shard is hashed at once.
 HASHED_BYTES = 4 << 20
 
 

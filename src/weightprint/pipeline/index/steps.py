@@ -72,7 +72,7 @@ async def index_model(
     progress: Progress | None = None,
     dependents: tuple[str, ...] = (),
 ) -> Model:
-    """All three steps in this process. `pipeline.lineage.record_lineage` comes next."""
+    """All three steps in this process. `pipeline.relatives.record_lineage` comes next."""
     async with opened(store, request.source, credentials) as source:
         plan = await plan_opened(store, source, request, credentials, dependents)
         on_bytes = progress(plan.name, plan.total_bytes) if progress else ignore_bytes

@@ -91,7 +91,7 @@ def _unreadable(
 ) -> list[Outcome]:
     top = first_part(str(parse_hub_id(location) or location).rstrip("/"))
     if any(entry.source.rstrip("/") == top for entry in entries):
-        return []  # Its own recheck will tell.
+        return []  # It is catalogued, so the recheck of that entry reports the error.
     held_models = any(entry.source.startswith(f"{top}/") for entry in entries)
     gone = held_models and isinstance(error, SourceNotFoundError)
     return [Outcome(source=location, status="vanished" if gone else "failed", detail=str(error))]

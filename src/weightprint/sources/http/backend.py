@@ -39,7 +39,7 @@ def _within(
         raise failure from error
 
 
-class _Stream(httpcore.AsyncNetworkStream):
+class _Connection(httpcore.AsyncNetworkStream):
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
 
@@ -86,7 +86,7 @@ class BulkBackend(httpcore.AsyncNetworkBackend):
             reader, writer = await asyncio.open_connection(
                 host, port, limit=PIECE_BYTES // 2, happy_eyeballs_delay=HAPPY_EYEBALLS_DELAY
             )
-        return _Stream(reader, writer)
+        return _Connection(reader, writer)
 
 
 @contextmanager
