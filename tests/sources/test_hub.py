@@ -1,11 +1,20 @@
-import pytest
+import json
 
+import numpy as np
+import pytest
+from huggingface_hub import constants
+
+from tests.support.command import document, refusal, weightprint
+from tests.support.models import llama, save, tuned
 from tests.support.servers import Faults, HubServer
-from weightprint.errors import AccessDeniedError, SourceNotFoundError
+from weightprint.errors import AccessDeniedError, SourceNotFoundError, UsageError
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.resolve import open_source
+from weightprint.sources.spec import parse_hub_address
 
 pytestmark = pytest.mark.anyio
+
+BASE = llama(layers=1, vocabulary=96, neurons=96)
 
 
 @pytest.fixture
@@ -91,6 +100,109 @@ async def test_a_mistyped_path_is_reported_as_both(hub, folder, monkeypatch):
         assert source.location == str(folder)
     with pytest.raises(SourceNotFoundError, match=r"no such file or folder in .*no such model"):
         await look(f"{folder.parent.name}/my-modle")
+
+
+async def test_files_come_from_every_page_of_the_tree(hub, folder):
+    (folder / "unet").mkdir()
+    for name in ("README.md", "unet/a.safetensors", "unet/b.safetensors"):
+        (folder / name).write_text(name)
+    hub.publish("org/name", folder)
+    hub.page = 2
+    async with open_source("org/name") as source:
+        assert len(await source.names()) == 5
+    assert sum("/tree/" in request.path for request in hub.log) == 3
+
+
+async def test_401_without_a_token_may_mean_deleted(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    for spec in ("hf://org/gone", f"hf://org/gone@{hub.commit}"):
+        with pytest.raises(SourceNotFoundError, match=r"Invalid username.*If it is private"):
+            await look(spec)
+
+
+async def test_the_hubs_own_words_are_shown(hub):
+    message = "Access to this resource is disabled."
+    hub.answer = lambda handler, _: handler.reply(403, {"X-Error-Message": message})
+    with pytest.raises(AccessDeniedError, match=message):
+        await look()
+
+
+@pytest.mark.parametrize("kind", ["dataset", "space", "bucket", "kernel"])
+@pytest.mark.parametrize("site", ["hf://", "https://huggingface.co/"])
+def test_other_kinds_of_repository_are_refused_by_name(kind, site):
+    with pytest.raises(UsageError, match=f"is a {kind} on the Hub"):
+        parse_hub_address(f"{site}{kind}s/org/name")
+
+
+@pytest.fixture
+def base(hub, tmp_path):
+    """`org/new`, which was once `gpt2`, `org/old` and `firm/first`."""
+    hub.publish("org/new", save(tmp_path / "base", BASE))
+    hub.renamed = dict.fromkeys(["gpt2", "org/old", "firm/first"], "org/new")
+
+
+def catalogue():
+    return [(model["name"], model["source"]) for model in document("list")["models"]]
+
+
+def test_a_bare_id_is_read_but_not_in_silence(base):
+    outcome = weightprint("lineage", "gpt2")
+    assert outcome.code == 0
+    assert outcome.err.count("Hub's model hf://org/new") == 1
+    document("index", "org/new")
+    assert catalogue() == [("gpt2", "hf://org/new")]
+
+
+@pytest.mark.parametrize("is_reachable", [True, False])
+def test_a_mistyped_name_gets_advice(request, tmp_path, is_reachable):
+    if is_reachable:
+        request.getfixturevalue("hub")
+    document("index", save(tmp_path / "tuned", BASE))
+    message = refusal("lineage", "tunde")
+    assert "no such file or folder" in message
+    assert "Did you mean tuned?" in message
+
+
+def test_an_adapter_may_name_a_bare_id(base, tmp_path):
+    size, module = BASE["model.norm.weight"].size, "model.layers.0.self_attn.q_proj"
+    factors = {"A": np.ones((1, size), "f4"), "B": np.ones((size, 1), "f4")}
+    folder = save(tmp_path / "lora", {f"{module}.lora_{k}.weight": v for k, v in factors.items()})
+    (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "gpt2"}))
+    document("index", folder)
+    assert catalogue() == [("gpt2", "hf://org/new"), ("lora", str(folder))]
+
+
+def test_a_catalogued_model_follows_its_repository(hub, base, tmp_path):
+    hub.publish("org/old", tmp_path / "base")
+    renamed, hub.renamed = hub.renamed, {}
+    document("index", "org/old")
+    hub.renamed = renamed
+    document("index", "hf://org/old", "--name", "org/old")
+    assert catalogue() == [("org/old", "hf://org/new")]
+
+
+@pytest.mark.parametrize(
+    ("claimed", "order"),
+    [
+        ("firm/first", ["org/new", "child"]),
+        ("org/old", ["child", "org/new"]),
+        ("org/new", ["child", "firm/first"]),
+    ],
+)
+def test_a_card_may_name_any_id_of_its_parent(hub, base, tmp_path, monkeypatch, claimed, order):
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "child", tuned(BASE), card=f"---\nbase_model: {claimed}\n---\n")
+    for source in order:
+        document("index", source)
+    hub.log.clear()
+    assert [claim["status"] for claim in document("lineage")["claims"]] == ["confirmed"]
+    assert not hub.log
+
+
+def test_a_catalogue_of_local_models_never_asks_the_hub(hub, tmp_path):
+    document("index", save(tmp_path / "child", BASE, card="---\nbase_model: org/old\n---\n"))
+    assert not hub.log
 
 
 @pytest.mark.hub

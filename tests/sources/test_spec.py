@@ -69,7 +69,26 @@ def test_hub_addresses(spec, revision, path):
 
 
 @pytest.mark.parametrize(
-    "spec", ["./a/b", "a/b/", "a/b.gguf", "https://huggingface.co.example/a/b"]
+    ("spec", "path"),
+    [("gpt2", ""), ("hf://gpt2", ""), ("https://hf.co/gpt2", ""), ("hf://gpt2@main/onnx", "onnx")],
+)
+def test_bare_ids(spec, path):
+    address = parse_hub_address(spec)
+    assert address == parse_hub_address(str(address)) == HubAddress("gpt2", "main", path)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "./a",
+        "a.gguf",
+        "datasets/a",
+        "https://hf.co/datasets/a/b/resolve/main/c.gguf",
+        "./a/b",
+        "a/b/",
+        "a/b.gguf",
+        "https://huggingface.co.example/a/b",
+    ],
 )
 def test_not_hub_addresses(spec):
     assert parse_hub_address(spec) is None

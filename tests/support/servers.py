@@ -235,12 +235,14 @@ class HubServer(RangeServer):
     """A Hub for `HF_ENDPOINT`. Weights redirect to signed URLs on `cdn`, another origin.
 
     With `mirror=True` it serves them itself and gives no ETags.
+    renamed: the present id for each old one. page: the entries in each page of a tree.
     """
 
     def __init__(self, scratch, *, mirror=False, **options):
         super().__init__(scratch, etags=not mirror, **options)
         self.mirror = mirror
         self.cdn = RangeServer(scratch, signature="secret-0")
+        self.renamed, self.page = {}, 1000
         self._commits = {}
 
     def __enter__(self):
@@ -261,21 +263,30 @@ class HubServer(RangeServer):
     def expire_signatures(self):
         self.cdn.signature += "0"
 
+    def describe(self, name):
+        if found := super().describe(name):
+            blob = b"blob %d\0" % found[0] + (self.folder / name).read_bytes()
+            return found[0], f'"{hashlib.sha1(blob).hexdigest()}"'
+        return None
+
     def answer(self, handler, request):
-        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?", request.path)
         raw = urlsplit(handler.path).path
-        resolve = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", raw)
-        route = listing or resolve
-        commit = route and self._commits.get((route[1], unquote(route[2] or "main")))
+        listing = re.fullmatch(r"/api/models/(.+?)/(?:revision|tree)/([^/]+)", raw)
+        route = listing or re.fullmatch(r"/(.+?)/resolve/([^/]+)/(.+)", raw)
+        if route and route[1] in self.renamed:
+            moved = handler.path.replace(f"/{route[1]}/", f"/{self.renamed[route[1]]}/", 1)
+            return handler.reply(307, {"Location": moved})
+        commit = route and self._commits.get((route[1], unquote(route[2])))
         if not commit:
-            known = route and (route[1], "main") in self._commits
-            code = "RevisionNotFound" if known else "RepoNotFound"
-            return handler.reply(404 if known else 401, {"X-Error-Code": code})
-        root = self.folder / commit
+            if route and (route[1], "main") in self._commits:
+                return handler.reply(404, {"X-Error-Code": "RevisionNotFound"})
+            if "authorization" in request.headers:
+                return handler.reply(404, {"X-Error-Code": "RepoNotFound"})
+            return handler.reply(401, {"X-Error-Message": "Invalid username or password."})
+        if listing and "/tree/" in raw:
+            return self._send_tree(handler, request, self.folder / commit)
         if listing:
-            files = [str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()]
-            info = {"id": route[1], "sha": commit, "siblings": [{"rfilename": f} for f in files]}
-            return handler.reply(200, body=json.dumps(info).encode())
+            return handler.reply(200, body=json.dumps({"id": route[1], "sha": commit}).encode())
         name = f"{commit}/{unquote(route[3])}"
         path = self.folder / name
         if self.mirror or not path.is_file() or path.suffix not in (".safetensors", ".gguf"):
@@ -287,6 +298,17 @@ class HubServer(RangeServer):
             "X-Linked-Size": path.stat().st_size,
         }
         return handler.reply(302, headers)
+
+    def _send_tree(self, handler, request, root):
+        paths = sorted(root.rglob("*") if request.query.get("recursive") else root.iterdir())
+        stop = int(request.query.get("cursor", [0])[0]) + self.page
+        entries = [
+            {"type": "file" if path.is_file() else "directory", "path": str(path.relative_to(root))}
+            for path in paths[stop - self.page : stop]
+        ]
+        link = f'<{self.url}{request.path}?recursive=true&cursor={stop}>; rel="next"'
+        headers = {"Link": link} if stop < len(paths) else {}
+        return handler.reply(200, headers, json.dumps(entries).encode())
 
 
 def free_port():

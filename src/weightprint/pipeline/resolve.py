@@ -13,7 +13,7 @@ from weightprint.pipeline.index.types import IndexRequest
 from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.resolve import open_source
-from weightprint.sources.spec import local_path, scheme_of
+from weightprint.sources.spec import local_path, parse_hub_id, scheme_of
 from weightprint.store.naming import standing_entry
 from weightprint.store.store import Store
 
@@ -59,12 +59,13 @@ def _catalogued_name(store: Store, model: str) -> str | None:
 
 def _remembered_request(store: Store, source: Source, spec: str) -> IndexRequest:
     """How to index a source that stands for a model: with the options that it had before."""
-    fresh = IndexRequest(spec)
+    hub_id = None if source.is_local else parse_hub_id(spec, bare=True)
+    fresh = IndexRequest(str(hub_id or spec))  # Later steps need not guess again.
     locations = (source.location, *source.aliases)
     known = [entry for location in locations for entry in store.catalogue.entries(location)]
     entry = next((entry for entry in known if entry.name == spec), None)
     entry = entry or standing_entry(fresh.name_request(source), known)
-    return replace(IndexRequest.recheck(entry), source=spec) if entry else fresh
+    return replace(IndexRequest.recheck(entry), source=fresh.source) if entry else fresh
 
 
 def _not_a_name(store: Store, model: str) -> str:

@@ -1,12 +1,13 @@
 """From what the user typed to an open source. Each kind is imported only when it is used."""
 
+import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from weightprint.errors import SourceError, UsageError
+from weightprint.errors import SourceError, SourceNotFoundError, UsageError
 from weightprint.settings import Settings
 from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
@@ -18,6 +19,8 @@ from weightprint.sources.spec import (
     parse_hub_id,
     scheme_of,
 )
+
+log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
@@ -33,10 +36,12 @@ async def open_source(
     path = local_path(spec)
     if path is None:
         check_url(spec := spec.strip())
-    hub_id = parse_hub_id(spec)
+    hub_id = parse_hub_id(spec, bare=True)
     if path and (not hub_id or os.path.lexists(path)):  # noqa: ASYNC240
         yield LocalSource(path)
         return
+    # A word alone is more often a mistyped path than a Hub id.
+    is_word = hub_id and "/" not in hub_id.repository
     async with AsyncExitStack() as stack:
         try:
             remote = await _remote(spec, credentials or Credentials(), settings or Settings.load())
@@ -44,9 +49,15 @@ async def open_source(
         except SourceError as error:
             if not hub_id:
                 raise
-            raise type(error)(
+            raise (SourceNotFoundError if is_word else type(error))(
                 f"{spec}: no such file or folder in {Path.cwd()}. Tried as a Hub id: {error}"
             ) from None
+        if is_word:
+            log.warning(
+                "%s is no file or folder here, so the Hub's model %s is read.",
+                spec,
+                source.location,
+            )
         yield source
 
 
@@ -54,7 +65,7 @@ async def _remote(
     spec: str, credentials: Credentials, settings: Settings
 ) -> AbstractAsyncContextManager[Source]:
     if address := parse_hub_address(spec):
-        from weightprint.sources.hub import open_hub
+        from weightprint.sources.hub.source import open_hub
 
         return open_hub(address, credentials, settings)
     if scheme_of(spec) in ("http", "https"):

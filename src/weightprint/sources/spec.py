@@ -125,9 +125,14 @@ def hub_name(repository: str, selected: str | None) -> str:
 
 
 _REPOSITORY = r"(?P<repository>\w[\w.-]*/\w[\w.-]*)"
+# The oldest repositories, such as `gpt2`, are also known without their owner.
+_ANY_REPOSITORY = r"(?P<repository>(?:\w[\w.-]*/)?\w[\w.-]*)"
+_OTHER_KIND = r"(?P<kind>dataset|space|kernel|bucket)s/"
 _REVISION = r"(?P<revision>refs/(?:pr|convert)/[^/]+|[^/?#]+)"
-_ID = re.compile(rf"{_REPOSITORY}(?:@(?P<revision>\S+))?", re.ASCII)
-_HF_URL = re.compile(rf"(?:models/)?{_REPOSITORY}(?:@{_REVISION})?(?:/(?P<path>.*))?", re.ASCII)
+_ID = re.compile(rf"{_ANY_REPOSITORY}(?:@(?P<revision>\S+))?", re.ASCII)
+_HF_URL = re.compile(
+    rf"(?:models/(?=.+/))?{_ANY_REPOSITORY}(?:@{_REVISION})?(?:/(?P<path>.*))?", re.ASCII
+)
 _PAGE = rf"{_REPOSITORY}(?:/(?:resolve|blob|tree)/{_REVISION}(?:/(?P<path>[^?#]*))?)?/?([?#].*)?"
 _SITE = r"https://(?:www\.)?(?:huggingface|hf)\.co"
 
@@ -143,19 +148,36 @@ class HubAddress:
     path: str = ""
 
     def __str__(self) -> str:
-        revision = "" if self.revision == "main" else "@" + self.revision.replace("/", "%2F")
+        # `hf://gpt2/onnx` would be a repository of the owner gpt2.
+        is_plain = self.revision == "main" and ("/" in self.repository or not self.path)
+        revision = "" if is_plain else "@" + self.revision.replace("/", "%2F")
         return f"hf://{self.repository}{revision}/{self.path}".rstrip("/")
 
 
 def parse_hub_address(spec: str) -> HubAddress | None:
     """The Hub model that `spec` names in any of its forms, if it names one."""
-    return _from_hf_url(spec) if scheme_of(spec) == "hf" else parse_hub_id(spec) or _from_page(spec)
+    # A file of another kind of repository can be read over HTTP, as from any server.
+    other = re.match(rf"(?:(?i:hf)://|{_SITE}/(?!.*/resolve/)){_OTHER_KIND}", spec)
+    if other:
+        raise UsageError(
+            f"{public_form(spec)} is a {other['kind']} on the Hub, and only models are read by "
+            "id. Download it, or give the https:// link that downloads one file."
+        )
+    if scheme_of(spec) == "hf":
+        return _from_hf_url(spec)
+    return parse_hub_id(spec, bare=True) or _from_page(spec)
 
 
-def parse_hub_id(spec: str) -> HubAddress | None:
-    """`org/name` or `org/name@revision`. `folder/model.gguf` is a path, and is never sent out."""
+def parse_hub_id(spec: str, *, bare: bool = False) -> HubAddress | None:
+    """`org/name` or `org/name@revision`. `folder/model.gguf` is a path, and is never sent out.
+
+    Args:
+        bare: Take a name without an owner too.
+    """
     match = _ID.fullmatch(spec)
-    if not match or names_a_file(match["repository"]):
+    if not match or names_a_file(match["repository"]) or re.match(_OTHER_KIND, spec):
+        return None
+    if "/" not in match["repository"] and not bare:
         return None
     return HubAddress(match["repository"], match["revision"] or "main")
 
@@ -171,6 +193,8 @@ def _from_hf_url(spec: str) -> HubAddress:
 
 def _from_page(spec: str) -> HubAddress | None:
     """A model's or a file's address as a browser shows it."""
+    if bare := re.fullmatch(rf"{_SITE}/(\w[\w.-]*)/?", spec, re.ASCII):
+        return HubAddress(bare[1])
     mirror = rf"{re.escape(hub_endpoint())}(?=/[^/]+/[^/]+/resolve/)"
     match = re.fullmatch(rf"(?:{_SITE}|{mirror})/{_PAGE}", spec, re.ASCII)
     return _address(match, unquote(match["path"] or "")) if match else None

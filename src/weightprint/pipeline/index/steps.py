@@ -18,6 +18,7 @@ from weightprint.store.store import Store
 
 from .commit import merge_source
 from .plan import plan_source
+from .renames import follow_renames
 from .shard import OnBytes, ignore_bytes, read_shard
 from .types import IndexRequest, ModelPlan, ShardRef, ShardResult
 
@@ -62,7 +63,9 @@ async def merge_shards(
 ) -> Model:
     """Record the model, if every shard is there and its files have not changed since the plan."""
     async with opened(store, plan.source, credentials) as source:
-        return await merge_source(store, source, plan, results)
+        model = await merge_source(store, source, plan, results)
+    await follow_renames(store, model, credentials)
+    return model
 
 
 async def index_model(
@@ -82,6 +85,7 @@ async def index_model(
                 return await read_shard(store, source, shard, on_bytes)
 
         model = await merge_source(store, source, plan, await for_each_shard(plan, read))
+    await follow_renames(store, model, credentials)
     for warning in model.warnings:
         log.warning("%s: %s", model.name, warning)
     return model
