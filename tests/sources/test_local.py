@@ -156,7 +156,7 @@ async def test_a_pipe_is_refused_rather_than_waited_on(tmp_path):
             await source.open("pipe")
 
 
-@pytest.mark.parametrize("spec", ["./org/name", "a/b/c", "models/x.gguf", "gpt2", "~nobody-x/a"])
+@pytest.mark.parametrize("spec", ["./org/name", "a/b/c", "models/x.gguf", "./gpt2", "~nobody-x/a"])
 async def test_a_missing_path_is_not_sent_to_the_hub(spec):
     with pytest.raises(SourceNotFoundError, match="no such file or folder") as error:
         async with open_source(spec):
@@ -164,7 +164,7 @@ async def test_a_missing_path_is_not_sent_to_the_hub(spec):
     assert "Tried as a Hub id" not in str(error.value)
 
 
-@pytest.mark.parametrize("spec", ["", " ", "a\0b", "http://", "http://[x", "hf://name", "nope://a"])
+@pytest.mark.parametrize("spec", ["", " ", "a\0b", "http://", "http://[x", "hf://-", "nope://a"])
 async def test_text_that_is_no_source(spec):
     with pytest.raises(UsageError):
         async with open_source(spec):
