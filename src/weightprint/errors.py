@@ -10,7 +10,10 @@
     │   └── TransientSourceError
     ├── FormatError
     └── StoreError
+        ├── StoreChangedError
+        ├── StoreFullError
         └── DamagedStoreError
+            └── MissingFileError
 
 A message names the file, the cause and what to do. It never holds a token or a signed URL.
 """
@@ -64,12 +67,28 @@ class StoreError(WeightprintError):
     """The catalogue or a fingerprint file could not be read or written."""
 
 
+class StoreChangedError(StoreError):
+    """Another run removed or replaced what this one was using. The store itself is whole."""
+
+    @classmethod
+    def of(cls, what: str) -> "StoreChangedError":
+        return cls(f"Another command removed or replaced {what} during this run. Run it again.")
+
+
+class StoreFullError(StoreError):
+    """The catalogue's disk has no room for a change."""
+
+
 class DamagedStoreError(StoreError):
     """The store could be reached, but something in it is missing or corrupt."""
 
     @classmethod
     def of(cls, what: str, fault: str = "is damaged") -> "DamagedStoreError":
         return cls(f"{what} {fault}. Run `weightprint check` to see how to repair the store.")
+
+
+class MissingFileError(DamagedStoreError):
+    """A fingerprint file is gone. That is damage, unless another run has just removed it."""
 
 
 def first_error(error: Exception) -> Exception:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from weightprint.cli.output import MISMATCH, JsonFlag, emit
-from weightprint.errors import first_few
+from weightprint.errors import as_one, first_few
 from weightprint.reports.terminal import views
 from weightprint.reports.wording import counted, printable
 
@@ -22,8 +22,11 @@ def list_models(
     """List the models in the catalogue."""
     from weightprint.store.store import Store
 
-    models = Store.open().catalogue.models(all_versions=all_versions)
+    survey = Store.open().catalogue.survey(all_versions=all_versions)
+    models = [version.model for version in survey.versions]
     emit({"models": models}, lambda: views.models_view(models), as_json)
+    if survey.damaged:
+        raise as_one(list(survey.damaged.values()))
 
 
 def remove(
@@ -41,14 +44,20 @@ def remove(
 
 
 def prune(
-    keep: Annotated[int, typer.Option(metavar="N", help="Versions to keep of each model.")],
+    keep: Annotated[
+        int | None, typer.Option(metavar="N", help="Versions to keep of each model.")
+    ] = None,
+    orphans: Annotated[
+        bool,
+        typer.Option("--orphans", help="Delete the fingerprints that the catalogue does not know."),
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Forget old versions and free the files that nothing needs."""
     from weightprint.store import maintenance
     from weightprint.store.store import Store
 
-    removal = maintenance.prune(Store.open(), keep)
+    removal = maintenance.prune(Store.open(), keep, orphans=orphans)
     emit(removal, lambda: _removal_text(removal), as_json)
 
 

@@ -20,7 +20,7 @@ from weightprint.lineage.search.identify import recognize
 from weightprint.lineage.statistics import is_testable
 from weightprint.lineage.thresholds import UNREAD_LIMIT
 from weightprint.pipeline.resolve import opened
-from weightprint.pipeline.unread import mostly_unread, unread_among
+from weightprint.pipeline.unread import mostly_unread, unread_in_catalogue
 from weightprint.results import Identification, Unread
 from weightprint.sources.credentials import Credentials
 from weightprint.store.store import Store
@@ -56,7 +56,7 @@ async def identify_source(
 
 
 def _recognize(store: Store, sample: Fingerprint) -> Identification:
-    unread = list(unread_among(store, store.catalogue.models()))
+    unread = list(unread_in_catalogue(store))
 
     def load(name: str) -> Fingerprint | None:
         model = store.fingerprint(name)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from weightprint.errors import DamagedStoreError, UsageError
 from weightprint.grouping import DisjointSets, grouped
 from weightprint.lineage.pair.compare import compare, flipped
-from weightprint.pipeline.relatives import ends, finish_searches, measure
+from weightprint.pipeline.relatives import ends, finish_searches, measure, stored_pairs
 from weightprint.pipeline.relatives import record_lineage as record_lineage
-from weightprint.pipeline.unread import unread_among
+from weightprint.pipeline.unread import unread_among, unread_in_catalogue
 from weightprint.results import Claim, Descendants, Lineage, Pair, PossibleDescendant, Unread
 from weightprint.store.store import Store
 
@@ -24,7 +24,7 @@ TRACED_RELATIVES = 16
 
 def pairs_of(store: Store, names: Collection[str]) -> list[Pair]:
     """The stored pairs of these models, with the directions that their relatives show."""
-    pairs = store.relatives.pairs(names) if names else []
+    pairs = stored_pairs(store, names) if names else []
     return upstream_first(pair for group in _by_family(pairs) for pair in _directed(store, group))
 
 
@@ -35,7 +35,7 @@ def compare_models(store: Store, a: str, b: str, *, shift_threshold: float | Non
     if pair.kind != "modified" or store.catalogue.count() < 3 or a == b:
         return pair
     record_lineage(store, a)
-    around = [p for p in store.relatives.pairs([a, b]) if ends(p) != {a, b}]
+    around = [p for p in stored_pairs(store, [a, b]) if ends(p) != {a, b}]
     return _directed(store, [pair, *around], first=(a, b))[0]
 
 
@@ -57,7 +57,7 @@ def _directed(store: Store, pairs: list[Pair], first: Sequence[str] = ()) -> lis
     from weightprint.lineage.tree.families import trace
     from weightprint.pipeline.family import loader
 
-    known = {frozenset(ends(p)): p for p in (*store.relatives.pairs(versions), *pairs)}
+    known = {frozenset(ends(p)): p for p in (*stored_pairs(store, versions), *pairs)}
     within = [pair for names, pair in known.items() if names <= versions.keys()]
     found = trace(list(versions), within, loader(store, versions))
     known |= {frozenset(ends(pair)): pair for pair in found.directed(within)}
@@ -96,15 +96,20 @@ def get_lineage(store: Store, name: str | None = None, *, every_pair: bool = Tru
 def _whole_catalogue(store: Store) -> Lineage:
     from weightprint.pipeline.family import Knowledge, TracedFamily
 
-    damage, known = finish_searches(store), Knowledge(store)
-    versions = store.catalogue.current()
+    damage, stored = finish_searches(store), stored_pairs(store)
+    if store.catalogue.unfinished().versions:  # Perhaps since a damaged pair was dropped.
+        damage, stored = finish_searches(store), stored_pairs(store)
+    known, survey = Knowledge(store), store.catalogue.survey()
+    damage |= survey.damaged
+    versions = {version.model.name: version for version in survey.versions}
+    everyone = dict.fromkeys([*versions, *survey.damaged])
     # Other runs may have added or removed models between the two queries.
-    stored = [pair for pair in store.relatives.pairs() if ends(pair) <= versions.keys()]
-    families = DisjointSets(versions, ((p.a, p.b) for p in stored if p.verdict == "related"))
+    stored = [pair for pair in stored if ends(pair) <= everyone.keys()]
+    families = DisjointSets(everyone, ((p.a, p.b) for p in stored if p.verdict == "related"))
     by_family = defaultdict(list, grouped(stored, lambda pair: families.leader(pair.a)))
     pairs: list[Pair] = []
     tree, claims, forks, unread = [], [], [], []
-    for leader, names in grouped(versions, families.leader).items():
+    for leader, names in grouped(everyone, families.leader).items():
         try:
             for name in filter(damage.__contains__, names):
                 raise damage[name]
@@ -134,10 +139,11 @@ def claims_around(store: Store, name: str) -> list[Claim]:
     from weightprint.pipeline.family import Knowledge
 
     known, version = Knowledge(store), store.version(name)
-    models = {n: v.model for n, v in store.catalogue.current().items()} | {name: version.model}
-    claimed = assertions(models, known.resolver, known.declared)
+    # What a damaged record claims cannot be known; that is no reason to fail every other model.
+    models = {v.label: v.model for v in store.catalogue.survey().versions} | {name: version.model}
+    claimed = assertions(models, known.resolver, known.declared.intact())
     claimants = {each.model for each in claimed if name in (each.model, each.parent)}
-    claimants |= {name} & known.declared.keys()
+    claimants |= {name}.intersection(known.declared)
     return list(_family(store, *sorted(claimants)).claims(name)) if claimants else []
 
 
@@ -162,16 +168,14 @@ def descendants(store: Store, name: str) -> Descendants:
 
 def _unsettled(store: Store, names: set[str]) -> Iterator[tuple[str, str]]:
     """The models of which it is not known whether they are related to these, and why."""
-    models = store.catalogue.models()
-    unread = {each.name: each.reason for each in unread_among(store, models)}
+    unread = {each.name: each.reason for each in unread_in_catalogue(store)}
     yield from unread.items()
-    for pair in store.relatives.pairs(names):
+    for pair in stored_pairs(store, names):
         if pair.verdict == "inconclusive":
             yield from ((other, " ".join(pair.evidence)) for other in ends(pair))
     for name in sorted(names & unread.keys()):
-        yield from (
-            (model.name, f"Too little of {name} could be read to tell.") for model in models
-        )
+        reason = f"Too little of {name} could be read to tell."
+        yield from ((version.label, reason) for version in store.catalogue.survey().versions)
 
 
 def upstream_first(pairs: Iterable[Pair]) -> list[Pair]:

@@ -1,10 +1,10 @@
 """Find a model's relatives in the catalogue, and record their pairs."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 
-from weightprint.errors import DamagedStoreError
+from weightprint.errors import DamagedStoreError, StoreChangedError
 from weightprint.fingerprint.model import Fingerprint
 from weightprint.lineage.pair.compare import compare
 from weightprint.lineage.search.signature import shortlist, signature
@@ -31,25 +31,50 @@ def record_lineage(store: Store, name: str) -> None:
 
 def finish_searches(store: Store) -> dict[str, DamagedStoreError]:
     """Record the pairs that are still missing. Returns the models for which damage prevents it."""
-    blocked = {}
-    for version in store.catalogue.unfinished():
-        try:
-            with _unless_removed(store, version):
-                _record(store, version)
-        except DamagedStoreError as error:
-            blocked[version.label] = error
-    return blocked
+    blocked: dict[str, DamagedStoreError] = {}
+    tried: set[int] = set()
+    # A search that meets a damaged pair leaves other models to search again.
+    while True:
+        unfinished = store.catalogue.unfinished()
+        if not (
+            waiting := [version for version in unfinished.versions if version.key not in tried]
+        ):
+            return blocked | unfinished.damaged
+        for version in waiting:
+            tried.add(version.key)
+            try:
+                with suppress(StoreChangedError):
+                    _record(store, version)
+            except DamagedStoreError as error:
+                blocked[version.label] = error
+
+
+def stored_pairs(store: Store, names: Collection[str] | None = None) -> list[Pair]:
+    """Every pair, or those of these models. One that is damaged or lost is measured again."""
+    try:
+        return store.relatives.pairs(names)
+    except DamagedStoreError:
+        store.relatives.mend()
+    for name, error in finish_searches(store).items():
+        if name in (names or ()):
+            raise error
+    return store.relatives.pairs(names)
 
 
 def _record(store: Store, version: Version) -> None:
     name, relatives = version.model.name, store.relatives
-    for unsigned in store.catalogue.current(relatives.unsigned()).values():
-        with suppress(DamagedStoreError):  # That model's own search reports it.
+    for unsigned in store.catalogue.survey(relatives.unsigned()).versions:
+        with suppress(DamagedStoreError, StoreChangedError):  # Its own search reports damage.
             relatives.sign(unsigned, signature(store.fingerprint(unsigned)))
     fingerprint = store.fingerprint(version)
     others = (signed for signed in relatives.signatures() if signed[0] != name)
     wanted = set(shortlist(fingerprint, others))
-    wanted.update(*map(ends, relatives.pairs([name], outdated=True)))
+    try:
+        outdated = relatives.pairs([name], outdated=True)
+    except DamagedStoreError:
+        relatives.mend()
+        outdated = relatives.pairs([name], outdated=True)
+    wanted.update(*map(ends, outdated))
     wanted.difference_update([name], *map(ends, relatives.pairs([name])))
     candidates = list(store.catalogue.current(wanted).values())
     relatives.record(version, measure(store, version, candidates, fingerprint))
@@ -62,21 +87,11 @@ def measure(
     own = own or store.fingerprint(version)
     findings = []
     for other in others:
-        with _unless_removed(store, other):
+        with suppress(StoreChangedError):  # One of the two was removed meanwhile.
             sides = [(version, own), (other, store.fingerprint(other))]
             (a, first), (b, second) = sorted(sides, key=lambda side: side[0].label)
             findings.append(Finding(a, b, compare(first, second, (a.label, b.label), detail=False)))
     return findings
-
-
-@contextmanager
-def _unless_removed(store: Store, version: Version) -> Iterator[None]:
-    """A version's files are gone with good reason if another run has removed it meanwhile."""
-    try:
-        yield
-    except DamagedStoreError:
-        if (now := store.catalogue.find(version.label)) and now.manifest == version.manifest:
-            raise
 
 
 def family_of(store: Store, names: Iterable[str]) -> tuple[set[str], list[Pair]]:
@@ -87,7 +102,7 @@ def family_of(store: Store, names: Iterable[str]) -> tuple[set[str], list[Pair]]
     reached = set(given)
     while frontier := reached - family:
         family |= frontier
-        for pair in store.relatives.pairs(frontier):
+        for pair in stored_pairs(store, frontier):
             found[pair.a, pair.b] = pair
             if pair.verdict == "related":
                 reached |= ends(pair)

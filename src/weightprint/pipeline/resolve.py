@@ -69,6 +69,7 @@ def _remembered_request(store: Store, source: Source, spec: str) -> IndexRequest
 
 
 def _not_a_name(store: Store, model: str) -> str:
+    store.catalogue.refuse_if_lost()
     names = [entry.name for entry in store.catalogue.entries()]
     close = difflib.get_close_matches(model, names)
     advice = f"Did you mean {first_few(close)}?" if close else "See: weightprint list"

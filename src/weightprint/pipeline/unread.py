@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from weightprint.errors import DamagedStoreError
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import matrices_of, unread_share
 from weightprint.results import Model, Unread
@@ -19,6 +20,18 @@ def unread_among(store: Store, models: Iterable[Model]) -> Iterator[Unread]:
                 yield mostly_unread(model.name, share)
             elif not matrices_of(fingerprint):
                 yield Unread(name=model.name, reason="It has no matrix large enough to test.")
+
+
+def unread_in_catalogue(store: Store) -> Iterator[Unread]:
+    """For a question to all models, in which damage to one must not silence the others."""
+    survey = store.catalogue.survey()
+    damage = dict(survey.damaged)
+    for version in survey.versions:
+        try:
+            yield from unread_among(store, [version.model])
+        except DamagedStoreError as error:
+            damage[version.label] = error
+    yield from (Unread(name=name, reason=str(e), damaged=True) for name, e in damage.items())
 
 
 def mostly_unread(name: str, share: float) -> Unread:

@@ -1,15 +1,22 @@
 """Connections to the catalogue, and its schema. Database errors stop here, as `StoreError`."""
 
+import json
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
 from sqlalchemy import URL, Connection, NullPool, create_engine, event, inspect, make_url, select
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
-from weightprint.errors import DamagedStoreError, MissingExtraError, StoreError, UsageError
+from weightprint.errors import (
+    DamagedStoreError,
+    MissingExtraError,
+    StoreError,
+    StoreFullError,
+    UsageError,
+)
 from weightprint.settings import Settings
 from weightprint.store import tables
 
@@ -25,6 +32,10 @@ BEGIN_WRITE = {
     "sqlite": "BEGIN IMMEDIATE",
     "postgresql": f"SELECT pg_advisory_xact_lock({WRITE_LOCK})",
 }
+# A writer must see what was committed while it waited for the lock, whatever the server's default.
+ISOLATION = {"postgresql": "READ COMMITTED"}
+# SQLite's names, and PostgreSQL's code. SQLite reports an exceeded quota as a failed write.
+NO_ROOM = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "53100")
 
 
 class Database:
@@ -35,7 +46,13 @@ class Database:
         self._backend = url.get_backend_name()
         self.label = str(url.database if self._backend == "sqlite" else url.set(query={}))
         try:
-            self._engine = create_engine(url, poolclass=NullPool, hide_parameters=True)
+            self._engine = create_engine(
+                url,
+                poolclass=NullPool,
+                hide_parameters=True,
+                isolation_level=ISOLATION.get(self._backend),
+                json_deserializer=_json_or_none,
+            )
         except ImportError:
             raise MissingExtraError.for_extra("A catalogue on PostgreSQL", "postgres") from None
         except (ArgumentError, ValueError):
@@ -79,9 +96,15 @@ class Database:
         except (DBAPIError, OSError) as error:
             cause = error.orig if isinstance(error, DBAPIError) else error
             reason = str(cause).partition("\n")[0]
-            if getattr(cause, "sqlite_errorname", "") in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
+            code = (
+                getattr(cause, "sqlite_errorname", None) or getattr(cause, "sqlstate", None) or ""
+            )
+            if code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or reason.startswith(
+                "no such "
+            ):
                 raise DamagedStoreError.of(self.label, f"is damaged ({reason})") from None
-            raise StoreError(f"Cannot use the catalogue {self.label}: {reason}") from None
+            kind = StoreFullError if code in NO_ROOM else StoreError
+            raise kind(f"Cannot use the catalogue {self.label}: {reason}") from None
 
     def _ensure_schema(self) -> None:
         with self.read() as connection:
@@ -97,10 +120,13 @@ class Database:
                 migrate(connection)
 
     def _schema(self, connection: Connection) -> str | None:
-        if not inspect(connection).has_table(tables.schema.name):
+        has_table = inspect(connection).has_table
+        found = connection.scalar(select(tables.schema)) if has_table(tables.schema.name) else None
+        if found is None and not has_table(tables.models.name):
             return None
-        found: str | None = connection.scalar(select(tables.schema))
-        if found and found > tables.SCHEMA:
+        if not (isinstance(found, str) and found.isdecimal() and found >= tables.FIRST_SCHEMA):
+            raise DamagedStoreError.of(f"The schema number of the catalogue {self.label}")
+        if found > tables.SCHEMA:
             raise StoreError(
                 f"The catalogue {self.label} has schema {found}, from a newer Weightprint; this "
                 f"one knows up to {tables.SCHEMA}. Upgrade: pip install -U prefect-weightprint"
@@ -149,8 +175,17 @@ def _bad_url() -> UsageError:
     )
 
 
+def _json_or_none(text: str | bytes) -> object:
+    """Damaged JSON is read as None, so that it fails its row's checksum and not the query."""
+    with suppress(ValueError):
+        return json.loads(text)
+    return None
+
+
 def _prepare_sqlite(connection: sqlite3.Connection, _: object) -> None:
     # Left alone, the driver begins transactions late, and never for a change of schema.
     connection.isolation_level = None
+    # Damaged text should fail its row's checksum and not the query.
+    connection.text_factory = lambda text: text.decode(errors="replace")
     connection.execute("PRAGMA foreign_keys = ON")
     connection.execute(f"PRAGMA busy_timeout = {LOCK_WAIT_SECONDS * 1000}")

@@ -8,13 +8,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from weightprint.errors import DamagedStoreError, MissingExtraError, StoreError, UsageError
+from weightprint.errors import MissingExtraError, MissingFileError, StoreError, UsageError
 from weightprint.output import replacing
 from weightprint.settings import Settings
 from weightprint.sources.spec import EXTRAS, public_form, scheme_of
 
 # An object appears whole or not at all, and these stores could only rename it by copying.
 OBJECT_STORES = {*EXTRAS, "abfs", "az"}
+MANIFEST_SUFFIX = ".manifest.json.gz"
+"""Of a model's manifest, which is named for its content."""
 
 
 def checksum(data: bytes) -> str:
@@ -63,7 +65,7 @@ class Files(ABC):
         except Exception as error:  # Each fsspec store raises its own client's errors.
             file = f"{self.label}/{path}"
             if isinstance(error, FileNotFoundError) and action == "read":
-                raise DamagedStoreError.of(file, "is missing") from None
+                raise MissingFileError.of(file, "is missing") from None
             cause = getattr(error, "strerror", None) or str(error) or repr(error)
             raise StoreError(f"Cannot {action} {file}: {cause}") from None
 

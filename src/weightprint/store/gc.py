@@ -2,59 +2,125 @@
 
 A *hold* is a row that keeps a folder from deletion. A run takes its holds before it reads, and a
 sweep deletes under the catalogue's write lock, so it never deletes a file that a run has seen. It
-touches only folders that this catalogue once held.
+touches only folders that this catalogue once held. Any other is an *orphan*.
 """
 
 import posixpath
+import re
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
-from sqlalchemy import Connection, select
+from sqlalchemy import ColumnElement, Connection, exists, select
 
-from weightprint.errors import StoreError, first_few
+from weightprint.errors import StoreChangedError, first_few
 from weightprint.grouping import grouped
+from weightprint.store import rows
 from weightprint.store.database import Database
 from weightprint.store.files import Files
-from weightprint.store.tables import holds
+from weightprint.store.tables import holds, versions
 
+MODELS, SHARDS = "models", "shards"
+"""The two folders that all others lie in."""
 # Longer than any run takes; a failed run that is resumed within it keeps its finished shards.
 RUN_SECONDS = 7 * 24 * 3600
 # Other writers wait while one batch is deleted.
 FOLDERS_PER_SWEEP = 50
 
+_OUR_FOLDER = re.compile(rf"({MODELS}|{SHARDS})/[0-9a-f]{{32}}")
+_HAS_LOST_VERSION = holds.c.version.is_not(None) & ~exists().where(
+    versions.c.key == holds.c.version
+)
+
 
 class Holds:
-    def __init__(self, database: Database, files: Files) -> None:
-        self._database, self._files = database, files
+    def __init__(self, database: Database, open_files: Callable[[], Files]) -> None:
+        """The files are opened only when needed: most questions are the catalogue's alone."""
+        self._database, self._open_files = database, open_files
+
+    @property
+    def _files(self) -> Files:
+        return self._open_files()
 
     def take(self, run: str, folders: Collection[str]) -> None:
         """Keep folders for a run, in place of those of an earlier attempt at the same work."""
         with self._database.write() as connection:
             _replace(connection, "run", run, dict.fromkeys(folders, ()))
 
-    def sweep(self) -> int:
-        """Delete the files that nothing needs any more, and count them."""
-        by_run = holds.c.run.is_not(None)
-        is_abandoned = by_run, holds.c.since < time.time() - RUN_SECONDS
-        in_use = select(holds.c.folder).where(by_run).correlate(None)
-        is_loose = holds.c.version.is_(None), holds.c.folder.not_in(in_use)
-        query = select(holds.c.folder).where(*is_loose).limit(FOLDERS_PER_SWEEP)
+    def held_by(self, version: int) -> set[str]:
+        """The files that are safe from a sweep as long as this version lasts."""
+        with self._database.read() as connection:
+            found = rows.read(connection, holds, holds.c.version == version)
+        return {path for row in found if rows.is_intact(holds, row) for path in row["files"]}
+
+    def sweep(self, *, spare_temporary: bool = False) -> int:
+        """Delete the files that nothing needs any more, and count them.
+
+        Args:
+            spare_temporary: Leave half-written files, which an overlapping run may be writing.
+        """
+        query = select(holds.c.folder).where(*_is_loose()).limit(FOLDERS_PER_SWEEP)
+        is_abandoned = holds.c.run.is_not(None), holds.c.since < time.time() - RUN_SECONDS
         deleted = 0
         while True:
             with self._database.write() as connection:
                 connection.execute(holds.update().where(*is_abandoned).values(run=None))
                 if not (folders := set(connection.scalars(query))):
                     return deleted
-                connection.execute(holds.delete().where(*is_loose, holds.c.folder.in_(folders)))
-                deleted += sum(self._sweep(connection, folder) for folder in folders)
+                for folder in folders:
+                    deleted += self._sweep(connection, folder, spare_temporary=spare_temporary)
+                connection.execute(holds.delete().where(*_is_loose(), holds.c.folder.in_(folders)))
 
-    def _sweep(self, connection: Connection, folder: str) -> int:
-        needed = connection.scalars(select(holds.c.files).where(holds.c.folder == folder))
-        spare = self._files.listing(folder).difference(*needed)
+    def make_room(self, connection: Connection, doomed: Collection[int]) -> int:
+        """Sweep as if these versions were gone, without writing to the catalogue."""
+        if not self._files.is_local:
+            return 0  # They take no room on the catalogue's disk.
+        query = select(holds.c.folder, holds.c.version).where(_is_not_in_use())
+        folders = {f for f, key in connection.execute(query) if key is None or key in doomed}
+        return sum(self._sweep(connection, folder, doomed) for folder in folders)
+
+    def orphans(self, top: str) -> list[str]:
+        """The folders in `MODELS` or `SHARDS` that hold files of which the catalogue knows none."""
+        folders = set(filter(_OUR_FOLDER.fullmatch, self._files.listing(top)))
+        with self._database.read() as connection:
+            folders -= set(connection.scalars(select(holds.c.folder).where(~_HAS_LOST_VERSION)))
+        # Listed again, since a sweep may have taken both the files and the hold meanwhile.
+        return sorted(filter(self._files.listing, folders))
+
+    def release_orphans(self) -> None:
+        """Leave the orphans to the next sweep."""
+        folders = [*self.orphans(MODELS), *self.orphans(SHARDS)]
+        with self._database.write() as connection:
+            connection.execute(holds.update().where(_HAS_LOST_VERSION).values(version=None))
+            _insert(connection, {}, dict.fromkeys(folders, ()))
+
+    def _sweep(
+        self,
+        connection: Connection,
+        folder: str,
+        doomed: Collection[int] = (),
+        *,
+        spare_temporary: bool = False,
+    ) -> int:
+        found = rows.read(connection, holds, holds.c.folder == folder)
+        holding = [row for row in found if row["version"] not in (None, *doomed)]
+        is_ours = isinstance(folder, str) and _OUR_FOLDER.fullmatch(folder)
+        if not is_ours or not all(rows.is_intact(holds, row) for row in holding):
+            return 0  # What a damaged hold keeps is not known.
+        spare = self._files.listing(folder).difference(*(row["files"] for row in holding))
+        spare = {path for path in spare if not (spare_temporary and path.endswith(".tmp"))}
         for path in spare:
             self._files.delete(path)
         return len(spare)
+
+
+def _is_not_in_use() -> ColumnElement[bool]:
+    in_use = select(holds.c.folder).where(holds.c.run.is_not(None)).correlate(None)
+    return holds.c.folder.not_in(in_use)
+
+
+def _is_loose() -> tuple[ColumnElement[bool], ...]:
+    return holds.c.version.is_(None), _is_not_in_use()
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,10 +137,7 @@ class RunFiles:
         # An overlapping run of the same work may have ended the hold, and a sweep followed.
         for folder in folders.keys() - held:
             if missing := set(folders[folder]) - self.files.listing(folder):
-                raise StoreError(
-                    f"{first_few(missing)} was removed from {self.files.label} during this run. "
-                    "Run it again."
-                )
+                raise StoreChangedError.of(f"{self.files.label}/{first_few(missing)}")
         connection.execute(
             holds.delete().where(holds.c.run == self.run, holds.c.folder.in_(folders))
         )
@@ -85,11 +148,20 @@ def _replace(
     connection: Connection, kind: str, holder: str | int, folders: Mapping[str, Collection[str]]
 ) -> None:
     """Give a run or a version these folders, and leave to the sweep what it held before."""
-    its_own = holds.c[kind] == holder
-    for row in connection.execute(select(holds).where(its_own)).all():
-        still_held = row.folder in folders and set(row.files) <= set(folders[row.folder])
-        change = holds.delete() if still_held else holds.update().values({kind: None})
-        connection.execute(change.where(holds.c.key == row.key))
-    now = time.time()
-    rows = [{kind: holder, "folder": f, "files": list(folders[f]), "since": now} for f in folders]
-    connection.execute(holds.insert(), rows)
+    for row in rows.read(connection, holds, holds.c[kind] == holder):
+        folder = row["folder"]
+        is_spent = not rows.is_intact(holds, row) or (
+            folder in folders and set(row["files"]) <= set(folders[folder])
+        )
+        change = holds.delete() if is_spent else holds.update().values({kind: None})
+        connection.execute(change.where(holds.c.key == row["key"]))
+    _insert(connection, {kind: holder}, folders)
+
+
+def _insert(
+    connection: Connection, holder: Mapping[str, str | int], folders: Mapping[str, Collection[str]]
+) -> None:
+    common = {**holder, "since": time.time()}
+    new = [{**common, "folder": folder, "files": list(files)} for folder, files in folders.items()]
+    if new:
+        connection.execute(holds.insert(), [rows.sealed(holds, row) for row in new])

@@ -1,16 +1,19 @@
 """Remove models, prune old versions, and check what is left."""
 
+import logging
 import shlex
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
 
-from weightprint.errors import DamagedStoreError, UsageError, first_few
+from weightprint.errors import DamagedStoreError, StoreChangedError, UsageError, first_few
 from weightprint.sources.spec import local_path, public_form
-from weightprint.store.files import is_intact
+from weightprint.store import gc
 from weightprint.store.naming import is_storable
 from weightprint.store.records import CatalogueEntry, Version
 from weightprint.store.store import Store
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,81 +41,143 @@ class Checkup:
 
 LARGEST_INTEGER = 2**31 - 1
 REBUILD = ("Restore it from a backup.", "Or move it aside, and index the sources again.")
+ORPHANS = (
+    "If the catalogue was lost, restore it from a backup. If it is the wrong one, correct "
+    "WEIGHTPRINT_DATABASE_URL.",
+    "Or index their sources again: weights that have not changed are not read.",
+    "To delete them for good: weightprint prune --orphans",
+)
 
 
 def remove(store: Store, names: Sequence[str]) -> Removal:
     """Forget models or old versions, all or none, and free the files that only they used."""
     labels = tuple(dict.fromkeys(_label(store, name) for name in names))
-    store.catalogue.remove(labels)
-    return Removal(removed=labels, files_deleted=store.holds.sweep())
+    return Removal(removed=labels, files_deleted=store.catalogue.remove(labels))
 
 
 def _label(store: Store, name: str) -> str:
     """A source, even one that is gone, stands for its model if it has only one."""
-    if not is_storable(name) or store.catalogue.find(name):
-        return name
+    try:
+        if not is_storable(name) or store.catalogue.find(name):
+            return name
+    except DamagedStoreError:
+        return name  # A damaged record can still be removed.
     path = local_path(name)
     entries = store.catalogue.entries(str(path.absolute()) if path else public_form(name))
     return entries[0].name if len(entries) == 1 else public_form(name)
 
 
-def prune(store: Store, keep: int) -> Removal:
-    """Keep each model's newest versions, and free every file that nothing needs."""
-    if keep < 1:
+def prune(store: Store, keep: int | None, *, orphans: bool = False) -> Removal:
+    """Keep each model's newest versions, and free every file that the catalogue no longer needs.
+
+    Args:
+        keep: None keeps every version.
+        orphans: Also free the files of which the catalogue knows nothing. They may be all that is
+            left of a lost catalogue, or belong to another one.
+    """
+    if keep is None and not orphans:
+        raise UsageError("Say what to prune: --keep N, --orphans, or both.")
+    if keep is not None and keep < 1:
         raise UsageError("Keep at least 1 version. To forget a model, use: weightprint remove NAME")
-    old = store.catalogue.prune(min(keep, LARGEST_INTEGER))
-    return Removal(removed=tuple(v.label for v in old), files_deleted=store.holds.sweep())
+    if orphans:
+        store.holds.release_orphans()
+    old, freed = store.catalogue.prune(min(keep or LARGEST_INTEGER, LARGEST_INTEGER))
+    for problem in _orphan_problems(store):
+        log.warning("%s. They were kept. %s", problem.fault, problem.repairs[-1])
+    return Removal(removed=tuple(old), files_deleted=freed)
 
 
 def check(store: Store) -> Checkup:
-    """Read the whole catalogue, and hold every file of every version against its checksum."""
-    problems, versions = [], []
+    """Hold every row, and every file of every version, against its checksum. Changes nothing."""
+    problems: list[Problem] = []
+    versions: list[Version] = []
     try:
-        problems += [Problem(model=None, fault=f, repairs=REBUILD) for f in store.database.faults()]
-        versions = store.catalogue.history()
-        entries = {entry.name: entry for entry in store.catalogue.entries()}
-        store.relatives.pairs()
-        store.declarations.all()
+        problems += (Problem(model=None, fault=f, repairs=REBUILD) for f in store.database.faults())
+        problems += _orphan_problems(store)
+        if store.catalogue.count():
+            survey = store.catalogue.survey(all_versions=True)
+            versions = survey.versions
+            entries = {entry.name: entry for entry in store.catalogue.entries()}
+            problems += _record_problems(store, survey.damaged, entries)
+            problems += _file_problems(store, versions, entries)
     except DamagedStoreError as error:
-        problems.append(
-            Problem(model=None, fault=str(error).partition(". Run ")[0], repairs=REBUILD)
-        )
-    else:
-        problems += _file_problems(store, versions, entries)
+        problems.append(Problem(model=None, fault=_fault(error), repairs=REBUILD))
     return Checkup(ok=not problems, versions=len(versions), problems=tuple(problems))
+
+
+def _fault(error: DamagedStoreError) -> str:
+    """Without the advice to run `check`."""
+    return str(error).rpartition(". Run ")[0]
+
+
+def _orphan_problems(store: Store) -> Iterator[Problem]:
+    if orphans := store.holds.orphans(gc.MODELS):
+        sources = "1 source" if len(orphans) == 1 else f"{len(orphans):,} sources"
+        fault = f"{store.files.label} holds fingerprints of {sources} that the catalogue lacks"
+        yield Problem(model=None, fault=fault, repairs=ORPHANS)
+
+
+def _record_problems(
+    store: Store, damaged: dict[str, DamagedStoreError], entries: dict[str, CatalogueEntry]
+) -> Iterator[Problem]:
+    faults = dict(store.relatives.faults())
+    faults |= {name: _fault(error) for name, error in damaged.items()}
+    for entry in entries.values():
+        if entry.damaged:
+            faults[entry.name] = "Its source and options are damaged, so give the options again"
+    for name, fault in sorted(faults.items()):
+        yield Problem(model=name, fault=fault, repairs=_repairs(name, entries.get(name)))
+    declared = store.declarations.all()
+    for name in sorted(set(declared) - set(declared.intact())):
+        command = shlex.join(["weightprint", "declare", name])
+        repair = f"Run `{command}` again, with its parents, --root or --forget."
+        yield Problem(model=name, fault="Its declaration is damaged or missing", repairs=(repair,))
 
 
 def _file_problems(
     store: Store, versions: Sequence[Version], entries: dict[str, CatalogueEntry]
 ) -> Iterator[Problem]:
-    fault_of = cache(partial(_fault, store))  # Versions share the files of unchanged shards.
+    seen: dict[str, str | None] = {}  # Versions share the files of unchanged shards.
     for version in versions:
-        faults = [fault_of(version.manifest)]
-        if not faults[0]:
-            faults = [fault_of(part.name) for part in store.manifest(version.manifest).parts]
+        if not (faults := _file_faults(store, version, seen)):
+            continue
         # Another run may have removed or refreshed this version since it was listed.
-        if any(faults) and store.catalogue.find(version.label) == version:
-            repairs = _repairs(version, entries[version.model.name])
-            yield Problem(
-                model=version.label, fault=first_few(filter(None, faults)), repairs=repairs
+        with suppress(StoreChangedError):
+            store.confirm_standing(version.label, version.manifest)
+            remove = shlex.join(["weightprint", "remove", version.label])
+            repairs = (
+                _repairs(version.label, entries.get(version.label))
+                if version.current
+                else (f"An old version cannot be read again, so drop it: {remove}",)
             )
+            yield Problem(model=version.label, fault=first_few(faults), repairs=repairs)
 
 
-def _fault(store: Store, path: str) -> str | None:
+def _file_faults(store: Store, version: Version, seen: dict[str, str | None]) -> list[str]:
     try:
-        intact = is_intact(path, store.files.read(path))
-    except DamagedStoreError:
-        return f"{store.files.label}/{path} is missing"
-    return None if intact else f"{store.files.label}/{path} is damaged"
+        parts = store.manifest(version.manifest).parts
+    except DamagedStoreError as error:
+        return [_fault(error)]
+    for part in parts:
+        if part.name not in seen:
+            try:
+                seen[part.name] = None
+                store.check_part(part)
+            except DamagedStoreError as error:
+                seen[part.name] = _fault(error)
+    faults = [fault for part in parts if (fault := seen[part.name])]
+    if {version.manifest, *(part.name for part in parts)} - store.holds.held_by(version.key):
+        faults.append("The record of which files it needs is damaged")
+    return faults
 
 
-def _repairs(version: Version, entry: CatalogueEntry) -> tuple[str, ...]:
-    remove = shlex.join(["weightprint", "remove", version.label])
-    if not version.current:
-        return (f"An old version cannot be read again, so drop it: {remove}",)
-    index = ["weightprint", "index", entry.source, "--name", entry.name, "--force"]
+def _repairs(name: str, entry: CatalogueEntry | None) -> tuple[str, ...]:
+    remove = shlex.join(["weightprint", "remove", name])
+    if entry is None:
+        return ("Index its source again.", f"Or drop it: {remove}")
+    index = ["weightprint", "index", entry.source, "--name", entry.name]
     for option, value in vars(entry.options).items():
         flag = f"--{option.replace('_', '-')}"
         for each in filter(None, value if isinstance(value, tuple) else [value]):
             index.append(flag if each is True else f"{flag}={each}")
-    return f"Read it again: {shlex.join(index)}", f"If its source is gone: {remove}"
+    return f"Read it again: {shlex.join([*index, '--force'])}", f"If its source is gone: {remove}"

@@ -43,6 +43,11 @@ class CatalogueEntry:
     """Other locations that have led to the source, such as a renamed repository's old id."""
     is_legacy: bool = False
     """Recorded by a release that dropped most of a URL's query without a trace."""
+    damaged: bool = False
+    """Its row is damaged or lost, so `options` are the defaults and not those that it had."""
+
+    def damage(self) -> DamagedStoreError:
+        return DamagedStoreError.of(f"The entry of {self.name} in the catalogue")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

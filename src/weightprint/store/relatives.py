@@ -1,20 +1,29 @@
-"""The signatures that find a model's relatives, and the pairs that were found."""
+"""The signatures that find a model's relatives, and the pairs that were found.
 
-from collections.abc import Iterable, Iterator, Sequence
+Both follow from the fingerprints, so a damaged or lost one is worked out again.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, Connection, Select, exists, select
+from sqlalchemy import ColumnElement, Connection, RowMapping, Select, exists, select
 
+from weightprint.errors import DamagedStoreError, first_few
 from weightprint.lineage import LINEAGE_VERSION
 from weightprint.results import Pair
+from weightprint.store import rows
 from weightprint.store.database import Database, batches
 from weightprint.store.records import Version, dump, load
-from weightprint.store.tables import pairs, signatures, versions
+from weightprint.store.tables import models, pairs, signatures, versions
 
 UNKNOWN = 0
 """In place of a lineage version: not worked out yet."""
 # A page is a few megabytes, and no lock is held between pages.
 SIGNATURES_PER_PAGE = 1000
+
+SignAgain = Callable[[str], bytes | None]
+"""Makes and stores a model's signature from its fingerprint. None if the model is gone."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,21 +36,34 @@ class Finding:
 
 
 class Relatives:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, sign_again: SignAgain) -> None:
+        self._database, self._sign_again = database, sign_again
 
     def signatures(self) -> Iterator[tuple[str, bytes]]:
-        """The name and signature of every model, a page at a time."""
-        query = select(signatures.c.version, versions.c.name, signatures.c.signature)
-        query = query.join(versions).order_by(signatures.c.version).limit(SIGNATURES_PER_PAGE)
+        """The name and signature of every model. One that is damaged or lost is made again."""
+        for name, stored in self._signatures():
+            if signature := stored or self._sign_again(name):
+                yield name, signature
+
+    def _signatures(self) -> Iterator[tuple[str, bytes | None]]:
+        signed = select(versions.c.name).join(signatures)
+        query = signed.add_columns(*signatures.c).order_by(signatures.c.version)
         after = 0
         while True:
             with self._database.read() as connection:
-                page = connection.execute(query.where(signatures.c.version > after)).all()
-            yield from ((name, signature) for _, name, signature in page)
+                rest = query.where(signatures.c.version > after).limit(SIGNATURES_PER_PAGE)
+                page = connection.execute(rest).mappings().all()
+            for row in page:
+                yield (
+                    str(row["name"]),
+                    row["signature"] if rows.is_intact(signatures, row) else None,
+                )
             if len(page) < SIGNATURES_PER_PAGE:
-                return
-            after = page[-1].version
+                break
+            after = page[-1]["version"]
+        with self._database.read() as connection:
+            lost = connection.scalars(select(models.c.name).except_(signed)).all()
+        yield from ((str(name), None) for name in lost)
 
     def unsigned(self) -> list[str]:
         """The models whose signature an earlier release made."""
@@ -51,22 +73,26 @@ class Relatives:
             return list(connection.scalars(query))
 
     def sign(self, version: Version, signature: bytes) -> None:
-        update = signatures.update().where(signatures.c.version == version.key)
         with self._database.write() as connection:
-            connection.execute(update.values(signature=signature, lineage_version=LINEAGE_VERSION))
+            if _stands(connection, version):
+                set_signature(connection, version.key, signature)
 
     def pairs(self, names: Iterable[str] | None = None, *, outdated: bool = False) -> list[Pair]:
         """Every stored pair, or those that include one of `names`.
 
         With `outdated`, the pairs that must be worked out again, in place of the valid ones.
+        Raises `DamagedStoreError` if one is damaged or lost; `mend` then prepares the repair.
         """
-        query = select(pairs.c.pair).where(_is_outdated() if outdated else ~_is_outdated())
-        queries = [query]
-        if names is not None:
-            keys = (select(versions.c.key).where(versions.c.name.in_(b)) for b in batches(names))
-            queries = [query.where(_includes(some)) for some in keys]
+        texts = set()
         with self._database.read() as connection:
-            texts = {text for query in queries for text in connection.scalars(query)}
+            for batch in [None] if names is None else batches(names):
+                audit = _Audit(connection, batch)
+                for row in audit.intact_pairs():
+                    if (row["lineage_version"] < LINEAGE_VERSION) == outdated:
+                        texts.add(row["pair"])
+                if audit.miscounted:
+                    whose = first_few(sorted(audit.miscounted.values()))
+                    raise DamagedStoreError.of(f"A stored pair of {whose}")
         found = (load(Pair, text, "A stored pair") for text in texts)
         return sorted(found, key=lambda pair: (pair.a, pair.b))
 
@@ -77,45 +103,118 @@ class Relatives:
                 _store(connection, finding)
             same = versions.c.key == version.key, versions.c.manifest == version.manifest
             # A forced run may have outdated pairs that were valid when this one looked.
-            settled = ~exists().where(_includes([version.key]), _is_outdated())
-            done = versions.update().where(*same, settled).values(lineage_version=LINEAGE_VERSION)
-            connection.execute(done)
+            is_outdated = pairs.c.lineage_version < LINEAGE_VERSION
+            settled = ~exists().where(_includes([version.key]), is_outdated)
+            rows.update(connection, versions, *same, settled, lineage_version=LINEAGE_VERSION)
+
+    def mend(self) -> None:
+        """Drop the damaged pairs, and have each model that lacks a pair search again."""
+        with self._database.write() as connection:
+            mend(connection)
+
+    def faults(self) -> Iterator[tuple[str, str]]:
+        """Each model whose signature or pairs are damaged or lost, and which."""
+        for name, signature in self._signatures():
+            if signature is None:
+                yield name, "Its signature is damaged or missing"
+        with self._database.read() as connection:
+            audit = _Audit(connection).run()
+        for name in audit.miscounted.values():
+            yield name, "One of its stored pairs is damaged or missing"
+
+
+class _Audit:
+    """Holds pairs against their checksums, and against the count that each version keeps."""
+
+    def __init__(self, connection: Connection, names: Sequence[str] | None = None) -> None:
+        self._connection, self._names = connection, names
+        self.damaged: list[RowMapping] = []
+        self.counts: Counter[int] = Counter()
+        """Of the intact pairs, by version."""
+        self.miscounted: dict[int, str] = {}
+        """The names of the versions that expect another count, by key."""
+
+    def intact_pairs(self) -> Iterator[RowMapping]:
+        """The findings are complete once this is exhausted."""
+        keys = select(versions.c.key)
+        ends = (exists().where(versions.c.key == end) for end in (pairs.c.a, pairs.c.b))
+        query = select(pairs, (next(ends) & next(ends)).label("has_ends"))
+        if self._names is not None:
+            keys = keys.where(versions.c.name.in_(self._names))
+            query = query.where(_includes(keys))
+        for row in self._connection.execute(query).mappings():
+            if row["has_ends"] and rows.is_intact(pairs, row):
+                self.counts.update([row["a"], row["b"]])
+                yield row
+            else:
+                self.damaged.append(row)
+        expected = keys.add_columns(versions.c.name, versions.c.pair_count)
+        for key, name, count in self._connection.execute(expected):
+            if count != self.counts[key]:
+                self.miscounted[key] = str(name)
+
+    def run(self) -> "_Audit":
+        for _ in self.intact_pairs():
+            pass
+        return self
+
+
+def mend(connection: Connection) -> None:
+    audit = _Audit(connection).run()
+    for row in audit.damaged:
+        connection.execute(pairs.delete().where(*rows.is_row(pairs, row)))
+    for key in audit.miscounted:
+        is_it = versions.c.key == key
+        connection.execute(versions.update().where(is_it).values(pair_count=audit.counts[key]))
+        rows.update(connection, versions, is_it, lineage_version=UNKNOWN)
 
 
 def _includes(keys: Sequence[int] | Select[int]) -> ColumnElement[bool]:
     return pairs.c.a.in_(keys) | pairs.c.b.in_(keys)
 
 
-def _is_outdated() -> ColumnElement[bool]:
-    return pairs.c.lineage_version < LINEAGE_VERSION
+def _stands(connection: Connection, version: Version) -> bool:
+    """False once it was removed, or replaced by a run that will compare it again."""
+    same = versions.c.key == version.key, versions.c.manifest == version.manifest
+    return bool(connection.scalar(select(exists().where(*same, versions.c.current))))
 
 
 def _store(connection: Connection, finding: Finding) -> None:
     a, b = finding.a, finding.b
-    query = select(versions.c.key, versions.c.manifest).where(versions.c.key.in_([a.key, b.key]))
-    standing = set(map(tuple, connection.execute(query.where(versions.c.current))))
-    if standing != {(a.key, a.manifest), (b.key, b.manifest)}:
-        return  # One was removed meanwhile, or replaced by a run that will compare them again.
-    connection.execute(pairs.delete().where(pairs.c.a == a.key, pairs.c.b == b.key))
+    if not (_stands(connection, a) and _stands(connection, b)):
+        return
+    _delete_pairs(connection, (pairs.c.a == a.key) & (pairs.c.b == b.key))
     if finding.pair.verdict != "unrelated":
-        row = {"a": a.key, "b": b.key, "pair": dump(finding.pair).decode()}
-        connection.execute(pairs.insert().values(lineage_version=LINEAGE_VERSION, **row))
+        row = {"a": a.key, "b": b.key, "lineage_version": LINEAGE_VERSION}
+        text = dump(finding.pair).decode()
+        connection.execute(pairs.insert().values(rows.sealed(pairs, {**row, "pair": text})))
+        _count_pair(connection, [a.key, b.key], 1)
+
+
+def _delete_pairs(connection: Connection, condition: ColumnElement[bool]) -> None:
+    for ends in connection.execute(select(pairs.c.a, pairs.c.b).where(condition)).all():
+        _count_pair(connection, ends, -1)
+    connection.execute(pairs.delete().where(condition))
+
+
+def _count_pair(connection: Connection, keys: Sequence[int], change: int) -> None:
+    update = versions.update().where(versions.c.key.in_(keys))
+    connection.execute(update.values(pair_count=versions.c.pair_count + change))
 
 
 def set_signature(connection: Connection, key: int, signature: bytes) -> None:
     connection.execute(signatures.delete().where(signatures.c.version == key))
     row = {"version": key, "lineage_version": LINEAGE_VERSION, "signature": signature}
-    connection.execute(signatures.insert().values(row))
+    connection.execute(signatures.insert().values(rows.sealed(signatures, row)))
 
 
 def forget(connection: Connection, key: int) -> None:
-    """Take a version that is no longer current out of the lineage."""
+    """Take a version out of the lineage, before it is deleted or once it is no longer current."""
     connection.execute(signatures.delete().where(signatures.c.version == key))
-    connection.execute(pairs.delete().where(_includes([key])))
+    _delete_pairs(connection, _includes([key]))
 
 
 def outdate(connection: Connection, key: int) -> None:
     """Have a version's lineage worked out again."""
-    its_pairs = pairs.update().where(_includes([key]))
-    for update in (its_pairs, versions.update().where(versions.c.key == key)):
-        connection.execute(update.values(lineage_version=UNKNOWN))
+    rows.update(connection, pairs, _includes([key]), lineage_version=UNKNOWN)
+    rows.update(connection, versions, versions.c.key == key, lineage_version=UNKNOWN)

@@ -3,12 +3,12 @@
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from weightprint.errors import UsageError
+from weightprint.errors import DamagedStoreError, MissingFileError, StoreChangedError, UsageError
 from weightprint.settings import Settings
 from weightprint.store.catalogue import Catalogue
 from weightprint.store.database import Database
 from weightprint.store.declarations import Declarations
-from weightprint.store.files import Files, open_files
+from weightprint.store.files import MANIFEST_SUFFIX, Files, is_intact, open_files
 from weightprint.store.gc import Holds
 from weightprint.store.records import Version
 from weightprint.store.relatives import Relatives
@@ -16,6 +16,7 @@ from weightprint.store.relatives import Relatives
 if TYPE_CHECKING:
     from weightprint.fingerprint.model import Fingerprint
     from weightprint.fingerprint.storage.manifest import Manifest
+    from weightprint.fingerprint.storage.parts import Part
 
 
 class Store:
@@ -42,11 +43,11 @@ class Store:
 
     @property
     def catalogue(self) -> Catalogue:
-        return Catalogue(self.database)
+        return Catalogue(self.database, self.holds)
 
     @property
     def relatives(self) -> Relatives:
-        return Relatives(self.database)
+        return Relatives(self.database, self._sign_again)
 
     @property
     def declarations(self) -> Declarations:
@@ -54,27 +55,63 @@ class Store:
 
     @property
     def holds(self) -> Holds:
-        return Holds(self.database, self.files)
+        return Holds(self.database, lambda: self.files)
 
     def version(self, name: str) -> Version:
         """The current version of `name`, or the one that `name@N` names. Raises `UsageError`."""
         if version := self.catalogue.find(name):
             return version
+        self.catalogue.refuse_if_lost()
         raise UsageError(f"{name} is not in the catalogue. See: weightprint list --all-versions")
 
     def manifest(self, path: str) -> "Manifest":
         from weightprint.fingerprint.storage.manifest import Manifest
 
-        return Manifest.from_bytes(self.files.read(path), f"{self.files.label}/{path}")
+        content, location = self.files.read(path), f"{self.files.label}/{path}"
+        if path.endswith(MANIFEST_SUFFIX) and not is_intact(path, content):
+            raise DamagedStoreError.of(f"The fingerprint file {location}")
+        return Manifest.from_bytes(content, location)
+
+    def check_part(self, part: "Part") -> None:
+        """Read all of a part. Raises `DamagedStoreError` unless it is as it was written."""
+        if not is_intact(part.name, self.files.read(part.name)):
+            raise DamagedStoreError.of(f"The fingerprint file {self.files.label}/{part.name}")
 
     def fingerprint(self, model: str | Version) -> "Fingerprint":
-        """A fingerprint that reads its sketches when they are asked for."""
-        version = self.version(model) if isinstance(model, str) else model
-        return self.fingerprint_of(self.manifest(version.manifest))
+        """A fingerprint that reads its sketches when they are asked for, and checks them.
 
-    def fingerprint_of(self, manifest: "Manifest") -> "Fingerprint":
+        It raises `DamagedStoreError`, or `StoreChangedError` if the version goes meanwhile.
+        """
+        version = self.version(model) if isinstance(model, str) else model
+        try:
+            return self.fingerprint_of(self.manifest(version.manifest), version)
+        except MissingFileError:
+            self.confirm_standing(version.label, version.manifest)
+            raise
+
+    def fingerprint_of(self, manifest: "Manifest", version: Version | None = None) -> "Fingerprint":
         from weightprint.fingerprint.storage.parts import paged
         from weightprint.fingerprint.storage.reader import StoredFingerprint
 
-        read = self.files.read
+        def read(path: str, start: int, stop: int) -> bytes:
+            try:
+                return self.files.read(path, start, stop)
+            except MissingFileError:
+                if version:
+                    self.confirm_standing(version.label, version.manifest)
+                raise
+
         return StoredFingerprint(manifest, read if self.files.is_local else paged(read))
+
+    def confirm_standing(self, label: str, manifest: str) -> None:
+        """Raises `StoreChangedError` if a version is gone, which is why its files would be."""
+        if (now := self.catalogue.find(label)) is None or now.manifest != manifest:
+            raise StoreChangedError.of(label) from None
+
+    def _sign_again(self, name: str) -> bytes | None:
+        from weightprint.lineage.search.signature import signature
+
+        if version := self.catalogue.find(name):
+            self.relatives.sign(version, codes := signature(self.fingerprint(version)))
+            return codes
+        return None

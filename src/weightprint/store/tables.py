@@ -1,11 +1,15 @@
 """The catalogue's tables. A change here needs a migration and a new `SCHEMA`.
 
 The names have a prefix so that the catalogue can share a database, even with Prefect.
+
+Each row has a checksum of the columns that its table lists as `checked`; see `rows`. A lost row
+shows in the count that its owner keeps. A count needs no checksum: damaged, it no longer agrees.
 """
 
 import sqlalchemy as sa
 
-SCHEMA = "0003"
+FIRST_SCHEMA = "0001"
+SCHEMA = "0004"
 """The newest migration."""
 
 metadata = sa.MetaData(
@@ -16,6 +20,15 @@ metadata = sa.MetaData(
         "ix": "%(table_name)s_%(column_0_name)s_ix",
     }
 )
+
+
+def _checksum() -> sa.Column[str]:
+    return sa.Column("checksum", sa.Text, nullable=False, server_default="")
+
+
+def _count(name: str) -> sa.Column[int]:
+    return sa.Column(name, sa.Integer, nullable=False, server_default="0")
+
 
 schema = sa.Table(
     "weightprint_schema", metadata, sa.Column("version_num", sa.Text, primary_key=True)
@@ -29,6 +42,10 @@ models = sa.Table(
     sa.Column("options", sa.Text, nullable=False),
     # The source's other locations. NULL in a row that was last written before revision 0003.
     sa.Column("aliases", sa.Text),
+    _count("version_count"),
+    _count("declaration_count"),
+    _checksum(),
+    info={"checked": ("name", "source", "options", "aliases")},
 )
 
 versions = sa.Table(
@@ -42,7 +59,12 @@ versions = sa.Table(
     sa.Column("summary", sa.Text, nullable=False),
     # The LINEAGE_VERSION that found all its relatives; 0 until that has finished.
     sa.Column("lineage_version", sa.Integer, nullable=False),
+    _count("pair_count"),
+    _checksum(),
     sa.UniqueConstraint("name", "number"),
+    info={
+        "checked": ("key", "name", "number", "current", "manifest", "summary", "lineage_version"),
+    },
     # A run that overlaps with `remove` must never meet its key again on another model.
     sqlite_autoincrement=True,
 )
@@ -54,6 +76,8 @@ signatures = sa.Table(
     sa.Column("version", sa.ForeignKey(versions.c.key, ondelete="CASCADE"), primary_key=True),
     sa.Column("lineage_version", sa.Integer, nullable=False),
     sa.Column("signature", sa.LargeBinary, nullable=False),
+    _checksum(),
+    info={"checked": ("version", "lineage_version", "signature")},
 )
 
 # Between current versions only. `a` is the version whose model's name sorts first.
@@ -64,6 +88,8 @@ pairs = sa.Table(
     sa.Column("b", sa.ForeignKey(versions.c.key, ondelete="CASCADE"), primary_key=True, index=True),
     sa.Column("lineage_version", sa.Integer, nullable=False),
     sa.Column("pair", sa.Text, nullable=False),
+    _checksum(),
+    info={"checked": ("a", "b", "lineage_version", "pair")},
 )
 
 # Why a folder of fingerprint files is kept: a version needs some of them, or a run is filling it.
@@ -77,6 +103,8 @@ holds = sa.Table(
     sa.Column("files", sa.JSON, nullable=False),
     sa.Column("run", sa.Text, index=True),
     sa.Column("since", sa.Float, nullable=False),
+    _checksum(),
+    info={"checked": ("folder", "files")},
 )
 
 # What a user said of a model's origin. It outlives the model's versions. No parents means a root.
@@ -85,4 +113,6 @@ declarations = sa.Table(
     metadata,
     sa.Column("name", sa.ForeignKey(models.c.name, ondelete="CASCADE"), primary_key=True),
     sa.Column("parents", sa.Text, nullable=False),
+    _checksum(),
+    info={"checked": ("name", "parents")},
 )

@@ -150,7 +150,7 @@ async def test_lineage_that_a_killed_run_left_undone_is_finished(store, base, ch
     await index_model(store, child)
     assert store.relatives.pairs() == []
     assert len(lineage.get_lineage(store).pairs) == 1
-    assert store.catalogue.unfinished() == []
+    assert store.catalogue.unfinished().whole() == []
 
 
 async def test_a_later_release_works_out_lineage_again(store, base, child, monkeypatch):

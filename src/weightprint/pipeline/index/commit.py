@@ -1,6 +1,7 @@
 """The last step of indexing: one manifest over the shards, committed as the model's version."""
 
 import asyncio
+import logging
 import posixpath
 import re
 from collections import Counter
@@ -9,18 +10,26 @@ from dataclasses import replace
 
 from anyio.to_thread import run_sync
 
-from weightprint.errors import UsageError, first_few
+from weightprint.errors import (
+    MissingFileError,
+    StoreChangedError,
+    StoreError,
+    UsageError,
+    first_few,
+)
 from weightprint.fingerprint.storage.manifest import Manifest, merge
 from weightprint.lineage.search.signature import signature
 from weightprint.results import Model, SkippedTensor
 from weightprint.sources.base import Source
 from weightprint.sources.spec import names_a_file
+from weightprint.store.files import MANIFEST_SUFFIX
 from weightprint.store.gc import RunFiles
 from weightprint.store.store import Store
 
 from .adapters import apply_adapter
-from .plan import MANIFEST_SUFFIX
-from .types import ModelPlan, ShardResult
+from .types import AdapterPlan, ModelPlan, ShardResult
+
+log = logging.getLogger(__name__)
 
 
 async def merge_source(
@@ -28,6 +37,20 @@ async def merge_source(
 ) -> Model:
     if missing := {shard.file for shard in plan.shards} - {result.file for result in results}:
         raise UsageError(f"{plan.name} is not recorded: no result for {first_few(sorted(missing))}")
+    try:
+        model = await _merge(store, source, plan, results)
+    except MissingFileError:
+        if plan.adapter:
+            await run_sync(_check_base, store, plan.adapter)
+        # Its own files were all there when the shards finished.
+        raise StoreChangedError.of(f"the fingerprint files of {plan.name}") from None
+    await run_sync(_free_replaced_files, store)
+    return replace(model, bytes_read=sum(result.bytes_read for result in results))
+
+
+async def _merge(
+    store: Store, source: Source, plan: ModelPlan, results: Sequence[ShardResult]
+) -> Model:
     manifest = await run_sync(_join, store, plan)
     if plan.adapter:
         manifest = await apply_adapter(store, source, plan.adapter, manifest, plan.folder)
@@ -35,8 +58,21 @@ async def merge_source(
     for error in await asyncio.gather(*checks, return_exceptions=True):
         if error:
             raise error
-    model = await run_sync(_commit, store, plan, manifest, results)
-    return replace(model, bytes_read=sum(result.bytes_read for result in results))
+    return await run_sync(_commit, store, plan, manifest, results)
+
+
+def _check_base(store: Store, adapter: AdapterPlan) -> None:
+    """Raises if an adapter's base is gone from the catalogue, or damaged."""
+    store.confirm_standing(adapter.base, adapter.manifest)
+    for part in store.manifest(adapter.manifest).parts:
+        store.check_part(part)
+
+
+def _free_replaced_files(store: Store) -> None:
+    try:
+        store.holds.sweep(spare_temporary=True)
+    except StoreError as error:  # The model is recorded, and a later sweep will try again.
+        log.warning("Files that are no longer needed were kept: %s", error)
 
 
 def _join(store: Store, plan: ModelPlan) -> Manifest:
@@ -49,7 +85,9 @@ def _commit(
     store: Store, plan: ModelPlan, manifest: Manifest, results: Sequence[ShardResult]
 ) -> Model:
     path = store.files.add(plan.folder, MANIFEST_SUFFIX, manifest.to_bytes())
-    kept = [path, *(part.name for part in manifest.parts), *(f for r in results for f in r.files)]
+    # A run of the same work that overlaps this one still needs the outline and the results.
+    kept = [path, plan.outline, *(part.name for part in manifest.parts)]
+    kept += (file for result in results for file in result.files)
     summary, codes = _summary(plan, manifest, results), signature(store.fingerprint_of(manifest))
     files = RunFiles(plan.run, kept, store.files)
     return store.catalogue.commit(plan.name_request, summary, path, codes, files)

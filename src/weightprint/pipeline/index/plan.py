@@ -13,14 +13,12 @@ from weightprint.formats.encodings import DECODER_VERSION
 from weightprint.formats.model import Checkpoint, Shard
 from weightprint.formats.selection import Selection
 from weightprint.sources.base import Source
-from weightprint.store.files import checksum
+from weightprint.store.files import MANIFEST_SUFFIX, checksum
 from weightprint.store.records import dump
 from weightprint.store.store import Store
 
 from .adapters import IndexBase, plan_adapter
 from .types import IndexRequest, ModelPlan, ShardPlan, ShardRef, Stamp
-
-MANIFEST_SUFFIX = ".manifest.json.gz"
 
 
 async def plan_source(

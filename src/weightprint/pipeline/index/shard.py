@@ -6,7 +6,7 @@ from contextlib import nullcontext, suppress
 
 from anyio.to_thread import run_sync
 
-from weightprint.errors import StoreError
+from weightprint.errors import DamagedStoreError, MissingFileError, StoreChangedError, StoreError
 from weightprint.fingerprint.stream.loop import fingerprint_matrices
 from weightprint.sources.base import Source
 from weightprint.store.files import checksum
@@ -29,7 +29,7 @@ def ignore_bytes(_: int) -> None:
 async def read_shard(
     store: Store, source: Source, shard: ShardRef, on_bytes: OnBytes
 ) -> ShardResult:
-    if shard.reread or shard.bgz7 or not await run_sync(is_finished, store, shard):
+    if shard.reread or shard.bgz7 or not await run_sync(_is_reusable, store, shard):
         await _fingerprint(store, source, shard, on_bytes)
         bytes_read = shard.weight_bytes
     else:
@@ -42,13 +42,14 @@ async def read_shard(
             on_bytes(stamp.size)
         else:
             known = await _sha256(source, stamp, on_bytes)
-            await run_sync(store.files.write, path, known.encode())
+            await run_sync(store.files.write, path, _with_checksum(known).encode())
             bytes_read += stamp.size
         sha256[stamp.file] = known
     return ShardResult(file=shard.file, bytes_read=bytes_read, files=tuple(files), sha256=sha256)
 
 
 def is_finished(store: Store, shard: ShardRef) -> bool:
+    """Whether the shard's files are there. Their content is checked only when they are reused."""
     present = store.files.listing(shard.folder)
     if shard.result_path not in present:
         return False
@@ -57,8 +58,28 @@ def is_finished(store: Store, shard: ShardRef) -> bool:
     return False
 
 
+def _is_reusable(store: Store, shard: ShardRef) -> bool:
+    """A damaged result is made again, which is how indexing repairs a model."""
+    if is_finished(store, shard):
+        with suppress(DamagedStoreError):
+            for part in store.manifest(shard.result_path).parts:
+                store.check_part(part)
+            return True
+    return False
+
+
+def _stored_plan(store: Store, shard: ShardRef) -> ShardPlan:
+    try:
+        content = store.files.read(shard.plan_path)
+    except MissingFileError:  # This run wrote it.
+        raise StoreChangedError.of(f"the plan for {shard.file}") from None
+    if not shard.folder.endswith(checksum(content)):
+        raise DamagedStoreError.of(f"{store.files.label}/{shard.plan_path}")
+    return load(ShardPlan, content, shard.plan_path)
+
+
 async def _fingerprint(store: Store, source: Source, shard: ShardRef, on_bytes: OnBytes) -> None:
-    plan = load(ShardPlan, await run_sync(store.files.read, shard.plan_path), shard.plan_path)
+    plan = await run_sync(_stored_plan, store, shard)
     for stamp in plan.stamps:
         await stamp.reopen(source)
     with shard.bgz7.tap(plan.shard.matrices) if shard.bgz7 else nullcontext() as tap:
@@ -78,11 +99,18 @@ async def _fingerprint(store: Store, source: Source, shard: ShardRef, on_bytes: 
     await run_sync(lambda: store.files.write(shard.result_path, result.to_bytes()))
 
 
+def _with_checksum(digest: str) -> str:
+    return f"{digest} {checksum(digest.encode())}"
+
+
 def _stored_sha256(store: Store, path: str) -> str | None:
+    """The first release stored the digest alone."""
     with suppress(StoreError, ValueError):
-        digest = bytes.fromhex(store.files.read(path).decode())
-        if len(digest) == hashlib.sha256().digest_size:
-            return digest.hex()
+        text = store.files.read(path).decode()
+        digest = text.partition(" ")[0]
+        is_whole = len(bytes.fromhex(digest)) == hashlib.sha256().digest_size
+        if is_whole and text in (digest, _with_checksum(digest)):
+            return digest
     return None
 
 

@@ -26,6 +26,8 @@ class IndexRequest(IndexOptions):
     @classmethod
     def recheck(cls, entry: CatalogueEntry, *, force: bool = False) -> "IndexRequest":
         """Index a catalogued model again as it was indexed last."""
+        if entry.damaged:
+            raise entry.damage()
         return cls(entry.source, name=entry.name, force=force, **vars(entry.options))
 
     @classmethod

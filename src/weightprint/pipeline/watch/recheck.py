@@ -10,7 +10,12 @@ from typing import Literal
 from anyio import sleep
 from anyio.to_thread import run_sync
 
-from weightprint.errors import SourceChangedError, SourceNotFoundError, WeightprintError
+from weightprint.errors import (
+    DamagedStoreError,
+    SourceChangedError,
+    SourceNotFoundError,
+    WeightprintError,
+)
 from weightprint.formats.checkpoint.files import PIPELINE_INDEX, probed_names
 from weightprint.formats.checkpoint.side_files import open_if_present
 from weightprint.formats.checkpoint.weight_sets import all_parts, is_foreign, is_weights
@@ -25,7 +30,7 @@ from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.spec import first_part, parse_hub_id, public_form, scheme_of
 from weightprint.sources.urls import legacy_location
-from weightprint.store.records import CatalogueEntry
+from weightprint.store.records import CatalogueEntry, Version
 from weightprint.store.store import Store
 
 from .discovery import Found, find_models
@@ -75,6 +80,10 @@ async def list_rechecks(
     except WeightprintError as error:
         watched = WatchList()
         problems.append(Outcome(source="the watch list", status="failed", detail=str(error)))
+    try:
+        await run_sync(store.catalogue.refuse_if_lost)
+    except DamagedStoreError as error:
+        problems.append(Outcome(source="the catalogue", status="failed", detail=str(error)))
     found: list[Found] = []
     for spec in (*watched.sources, *watch):
         try:
@@ -82,6 +91,11 @@ async def list_rechecks(
                 found += await find_models(spec, source, watched)
         except WeightprintError as error:
             problems += _unreadable(public_form(spec), error, entries)
+    for entry in (entry for entry in entries if entry.damaged):
+        detail = str(entry.damage())
+        problems.append(
+            Outcome(source=entry.source, name=entry.name, status="failed", detail=detail)
+        )
     requests = await run_sync(_requests, entries, found, force)
     return Rechecks(tuple(requests), tuple(problems))
 
@@ -108,7 +122,8 @@ def _requests(
         if model := (legacy if entry.is_legacy else exact).get(entry.source):
             entry = replace(entry, source=model.spec)
             seen.add(model.locations[0])
-        requests.append(IndexRequest.recheck(entry, force=force))
+        if not entry.damaged:
+            requests.append(IndexRequest.recheck(entry, force=force))
     # Links come last, so that `latest` does not stand in for the folder that it points to.
     for model in sorted(found, key=lambda model: _real(model.locations[0]) != model.locations[0]):
         if seen.isdisjoint(places := set(map(_real, model.locations))):
@@ -134,7 +149,7 @@ async def recheck(
     Args:
         index: Indexes a request and records its lineage. By default, in this process.
     """
-    known = await run_sync(store.catalogue.find, request.name) if request.name else None
+    known = await run_sync(_catalogued, store, request)
     outcome = Outcome(source=public_form(request.source), name=request.name, status="failed")
     before = None
     try:
@@ -156,6 +171,12 @@ async def recheck(
         return replace(outcome, status=status, detail=str(error))
     status = "new" if not known else "unchanged" if known.model.id == model.id else "changed"
     return replace(outcome, status=status, name=model.name, bytes_read=model.bytes_read)
+
+
+def _catalogued(store: Store, request: IndexRequest) -> Version | None:
+    """None too where the record is damaged: indexing replaces it."""
+    found = store.catalogue.survey([request.name]).versions if request.name else []
+    return next(iter(found), None)
 
 
 async def _index(store: Store, request: IndexRequest, credentials: Credentials | None) -> Model:
@@ -208,7 +229,7 @@ async def confirm_unchanged(
     store: Store, request: IndexRequest, credentials: Credentials | None = None
 ) -> Model | None:
     """The catalogued model, if its source still has the same weights and claims."""
-    known = await run_sync(store.catalogue.find, request.name) if request.name else None
+    known = await run_sync(_catalogued, store, request)
     if known is None or request.force:
         return None
     async with opened(store, request.source, credentials) as source:
