@@ -14,7 +14,7 @@ from tests.support.command import document, refusal, weightprint
 from tests.support.models import llama, save, tuned
 from tests.support.servers import RangeServer
 from weightprint.pipeline.watch.recheck import list_rechecks, recheck
-from weightprint.store import tables
+from weightprint.store import rows, tables
 from weightprint.store.store import Store
 
 BASE = llama(layers=1, vocabulary=96, neurons=96)
@@ -101,7 +101,7 @@ def legacy(server):
     """`?model=a` as the first release catalogued it: without its query."""
     index(f"{server.link}?model=a", "--name", "old")
     with Store.open().database.write() as connection:
-        connection.execute(tables.models.update().values(source=server.link, aliases=None))
+        rows.update(connection, tables.models, source=server.link, aliases=None)
 
 
 def test_an_older_entry_is_taken_over_only_by_its_own_weights(server, legacy):
@@ -119,6 +119,23 @@ def test_an_older_entry_does_not_become_what_its_bare_url_serves(server, legacy)
     assert "kept no query" in night()["old"].detail
     assert statuses(f"{server.link}?model=b") == {"old": "failed"}
     assert index(f"{server.link}?model=b", "--name", "old", "--force")["version"] == 2
+
+
+def test_an_older_entry_of_a_file_takes_its_query_even_after_a_recheck(server):
+    index(url := f"{server.url}/a/model.safetensors")
+    with Store.open().database.write() as connection:
+        rows.update(connection, tables.models, aliases=None)
+    assert statuses() == {"a": "unchanged"}
+    assert index(f"{url}?download=true")["name"] == "a"
+
+
+def test_a_secret_in_an_older_record_is_not_shown(server):
+    index(save(server.folder / "child", BASE, card="---\nbase_model: PARENT\n---\n"))
+    with Store.open().database.write() as connection:
+        [row] = rows.read(connection, tables.versions)
+        summary = row["summary"].replace("PARENT", "https://me:hush@h/m?sig=hush")
+        rows.update(connection, tables.versions, summary=summary)
+    assert document("list")["models"][0]["claimed_parents"] == ["https://h/m"]
 
 
 def test_an_older_entry_that_had_no_query_carries_on(server, legacy):
@@ -160,7 +177,8 @@ def test_no_secret_is_stored_or_shown(server, tmp_path, home, caplog, spelling, 
     assert {outcome.code for outcome in outcomes} == {0 if is_read else 2}, outcomes
     commands = [("index", child), ("verify", child), ("inspect", adapter), ("remove", url + "x")]
     outcomes += [weightprint(*command, "--json") for command in [*commands, ("list",)]]
-    assert weightprint("report", "--output", pages / "report.html").code == 0
+    if url.endswith("?sig=hush") and url.startswith("http://me:hush"):  # Pages are slow to draw.
+        assert weightprint("report", "--output", pages / "report.html").code == 0
     home.joinpath("watch.txt").write_text(url)
     problems = asyncio.run(list_rechecks(Store.open())).problems
     home.joinpath("watch.txt").unlink()

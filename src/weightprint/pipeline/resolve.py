@@ -59,7 +59,7 @@ def _catalogued_name(store: Store, model: str) -> str | None:
 
 def _remembered_request(store: Store, source: Source, spec: str) -> IndexRequest:
     """How to index a source that stands for a model: with the options that it had before."""
-    hub_id = None if source.is_local else parse_hub_id(spec, bare=True)
+    hub_id = parse_hub_id(spec, bare=True) if scheme_of(source.location) == "hf" else None
     fresh = IndexRequest(str(hub_id or spec))  # Later steps need not guess again.
     locations = (source.location, *source.aliases)
     known = [entry for location in locations for entry in store.catalogue.entries(location)]

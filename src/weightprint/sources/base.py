@@ -63,8 +63,6 @@ class Source(ABC):
     default_name: str
     selected: str | None
     """The file that the user pointed at, or None for the whole folder."""
-    is_content_addressed = False
-    """A file's identity is a hash or a commit, so an earlier reading under it still holds."""
     is_local = False
     """Reads cost no round trip, so few and small ones serve best."""
 

@@ -12,6 +12,7 @@ from sqlalchemy import ColumnElement, Connection, RowMapping, exists, func, sele
 from weightprint.errors import DamagedStoreError, StoreFullError, UsageError
 from weightprint.lineage import LINEAGE_VERSION
 from weightprint.results import Model
+from weightprint.sources.spec import public_form
 from weightprint.store import gc, naming, relatives, rows
 from weightprint.store.database import Database, batches
 from weightprint.store.naming import NameRequest
@@ -227,9 +228,11 @@ def _survey(
 
 
 def _version(row: RowMapping) -> Version:
+    model = load(Model, row["summary"], f"The record of {row['name']}")
     return Version(
         key=row["key"],
-        model=load(Model, row["summary"], f"The record of {row['name']}"),
+        # The first release stored a card's URL with its secrets.
+        model=replace(model, claimed_parents=tuple(map(public_form, model.claimed_parents))),
         current=row["current"],
         manifest=row["manifest"],
         lineage_version=row["lineage_version"],
@@ -282,8 +285,8 @@ def _name_for(connection: Connection, request: NameRequest, model_id: str | None
     return naming.choose_name(request, found, partial(_holder, connection, request), holds_same)
 
 
-def _text(aliases: Collection[str]) -> str:
-    return dump(sorted(aliases)).decode()
+def _text(aliases: Collection[str] | None) -> str | None:
+    return None if aliases is None else dump(sorted(aliases)).decode()
 
 
 def _write_entry(connection: Connection, name: str, request: NameRequest) -> None:

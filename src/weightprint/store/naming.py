@@ -96,10 +96,14 @@ def standing_entry(
     return next(iter(alike + unnamed), None)
 
 
-def aliases_for(name_request: NameRequest, holder: CatalogueEntry | None) -> set[str]:
-    """A name that passes to another source leaves the aliases of the last behind."""
-    earlier = holder.aliases if holder and name_request.is_of(holder) else ()
-    return {*earlier, *name_request.aliases} - {name_request.source}
+def aliases_for(name_request: NameRequest, holder: CatalogueEntry | None) -> set[str] | None:
+    """What to record with the source. None keeps an older entry open to the rest of its URL."""
+    if not holder or not name_request.is_of(holder):
+        return set(name_request.aliases)
+    aliases = {*holder.aliases, *name_request.aliases} - {name_request.source}
+    # A download link gets this far only once it is known to need no query.
+    is_settled = aliases or not holder.is_legacy or is_download_link(holder.source)
+    return aliases if is_settled else None
 
 
 def _check_name(

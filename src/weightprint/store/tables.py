@@ -40,7 +40,7 @@ models = sa.Table(
     sa.Column("name", sa.Text, primary_key=True),
     sa.Column("source", sa.Text, nullable=False),
     sa.Column("options", sa.Text, nullable=False),
-    # The source's other locations. NULL in a row that was last written before revision 0003.
+    # The source's other locations. NULL marks a source as it was before revision 0003.
     sa.Column("aliases", sa.Text),
     _count("version_count"),
     _count("declaration_count"),

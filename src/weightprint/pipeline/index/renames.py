@@ -27,7 +27,8 @@ def _worth_asking(store: Store, model: Model) -> list[str]:
     if model.source.startswith("hf://"):
         # Most renames keep the owner or the name. Asking about every card would spend the quota.
         words = set(model.source.removeprefix("hf://").lower().split("/"))
-        others = (claim for each in store.catalogue.models() for claim in each.claimed_parents)
+        versions = store.catalogue.survey().versions
+        others = (claim for each in versions for claim in each.model.claimed_parents)
         claims += [claim for claim in others if words & set(claim.lower().split("/"))]
     entries = store.catalogue.entries() if claims else []
     if not any(entry.source.startswith("hf://") for entry in entries):

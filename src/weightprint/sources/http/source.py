@@ -18,7 +18,13 @@ from weightprint.errors import (
 from weightprint.settings import Settings
 from weightprint.sources.base import File, Source
 from weightprint.sources.credentials import Credentials
-from weightprint.sources.spec import first_part, names_a_file, public_form, suggest_name
+from weightprint.sources.spec import (
+    first_part,
+    is_download_link,
+    names_a_file,
+    public_form,
+    suggest_name,
+)
 from weightprint.sources.urls import query_suffix
 
 from .client import Transport, origin, shared_pool
@@ -136,6 +142,9 @@ class WebSource(Source):
             except (SourceNotFoundError, AccessDeniedError) as error:
                 self._refusals[name] = error
                 raise
+            if file.identity and is_download_link(file.location):
+                # The first release kept its readings of every query under the bare URL.
+                file.identity += "-no-query"
             self._files[name] = file
         return self._files[name]
 

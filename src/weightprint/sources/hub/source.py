@@ -90,8 +90,6 @@ class HubSource(Source):
 
 
 class OnlineSource(HubSource):
-    is_content_addressed = True
-
     def __init__(self, client: HubClient, asked: HubAddress, found: HubAddress) -> None:
         super().__init__(asked, found)
         self._client = client
@@ -118,6 +116,8 @@ class OnlineSource(HubSource):
 
 class OfflineSource(HubSource):
     """What the cache holds of a repository. Its files have the identities of files on a disk."""
+
+    is_local = True
 
     def __init__(self, asked: HubAddress) -> None:
         self._cache = Cache(asked.repository)
