@@ -27,9 +27,12 @@ async def list_sources(
     credentials: SourceCredentials | None = None,
 ) -> Rechecks:
     """Every catalogued source, then the new ones under the watch list and `watch`."""
-    return await recheck.list_rechecks(
+    rechecks = await recheck.list_rechecks(
         open_store(store), reveal(credentials), force=force, watch=watch
     )
+    for warning in rechecks.warnings:
+        get_run_logger().warning("%s", printable(warning))
+    return rechecks
 
 
 async def recheck_sources(

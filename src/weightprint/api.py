@@ -110,7 +110,7 @@ def compare(
     if are_bgz7(*(files := (spec_of(a), spec_of(b)))):
         return wait_for(lambda: compare_bgz7(*files, credentials, settings, shift_threshold))
     session = Session(Store.open(settings), credentials, progress)
-    names = session.resolve(a), session.resolve(b)
+    names = session.resolve_all(a, b)
     return lineage.compare_models(session.store, *names, shift_threshold=shift_threshold)
 
 
@@ -151,7 +151,7 @@ def declare(
     if bool(given) + root + forget != 1:
         raise UsageError("Declare one of these: its parents (--parent), --root or --forget.")
     session = Session(Store.open(settings), credentials, progress)
-    name, *names = map(session.resolve, (model, *given))
+    name, *names = session.resolve_all(model, *given)
     return record(session.store, name, None if forget else names)
 
 
@@ -213,7 +213,7 @@ def decompose(
     from weightprint.lineage.tree.decompose import decompose as fit
 
     session = Session(Store.open(settings), credentials, progress)
-    name, *names = map(session.resolve, (model, *parents))
+    name, *names = session.resolve_all(model, *parents)
     if not names or len({name, *names}) <= len(names):
         raise UsageError(f"Give one or more parents of {name}, each once, and not itself.")
     fingerprints = {parent: session.store.fingerprint(parent) for parent in names}

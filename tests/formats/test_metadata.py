@@ -38,6 +38,17 @@ def test_config(config, expected):
         ("---\nbase_model:\n\n  # why\n  - 'o/a'\nlicense: mit\n---", ("o/a",), None),
         ("---\ntitle: not: YAML\nbase_model: o/a  # the parent\n---", ("o/a",), None),
         ("---\nbase_model: https://huggingface.co/o/a/\n---", ("o/a",), None),
+        ("---\nbase_model: [\n  o/a,\n  o/b\n]\ntitle: not: YAML\n---", ("o/a", "o/b"), None),
+        (
+            "---\nbase_model: [\no/a,\n'o/b',\n]\nbase_model_relation: merge\n---",
+            ("o/a", "o/b"),
+            "merge",
+        ),
+        ("---\nname: &parent o/a\nbase_model: *parent\n---", ("o/a",), None),
+        ("---\n  license: mit\n  base_model: o/a\n---", ("o/a",), None),
+        ('---\n{"base_model": "o/a"}\n---', ("o/a",), None),
+        ("---\rbase_model: o/a\r---\r", ("o/a",), None),
+        ("---\ntags:\n- base_model:o/a\n---", (), None),
         ("---\nbase_model:\n---", (), None),
         ("---\nbase_model: null\n---", (), None),
         ("# Title\n\n---\nbase_model: o/a\n---", (), None),
@@ -49,8 +60,22 @@ def test_card(card, parents, relation):
     assert not checkpoint.warnings
 
 
+def test_a_card_in_utf_16():
+    card = "---\r\nbase_model: o/a\r\n---\r\n".encode("utf-16")
+    assert plan(WEIGHTS | {"README.md": card}).hints.claimed_parents == ("o/a",)
+
+
 @pytest.mark.parametrize(
-    ("name", "content"), [("config.json", b"{,}"), ("README.md", b"---\nbase_model: [a\n---")]
+    ("name", "content"),
+    [
+        ("config.json", b"{,}"),
+        ("README.md", b"---\nbase_model: [a\n---"),
+        ("README.md", b"---\nbase_model: o/a\n\n# Title"),
+        ("README.md", b"---\nlicense: mit\n base_model: o/a\n---"),
+        ("README.md", b"---\nbase_model:o/a\n---"),
+        ("README.md", b"---\nbase_model:\n- name: o/a\n---"),
+        pytest.param("README.md", b"---\n#" + b" " * 2**20 + b"\nbase_model: o/a\n---", id="long"),
+    ],
 )
 def test_a_broken_config_or_card_is_a_warning(name, content):
     (warning,) = plan(WEIGHTS | {name: content}).warnings

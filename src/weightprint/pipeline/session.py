@@ -77,5 +77,14 @@ class Session:
         found = wait_for(lambda: find_model(self.store, spec_of(model), self.credentials))
         return found if isinstance(found, str) else self._index(found).name
 
+    def resolve_all(self, *models: str | os.PathLike[str]) -> list[str]:
+        """Resolve the MODEL arguments of one question, so that their order does not matter."""
+        names = [self.resolve(model) for model in models]
+        # A later argument may have given an adapter's base a new version.
+        for model, name in zip(models[:-1], names, strict=False):
+            if self.store.version(name).model.claimed_relation == "adapter":
+                self.resolve(model)
+        return names
+
     def _index(self, request: IndexRequest) -> Model:
         return wait_for(lambda: index_model(self.store, request, self.credentials, self.progress))

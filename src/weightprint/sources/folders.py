@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from weightprint.errors import AccessDeniedError, SourceError, SourceNotFoundError
 from weightprint.sources.base import Source
@@ -26,24 +26,49 @@ class FolderSource(Source):
             names += [subfolder + file for file in files]
         return sorted(names)
 
-    async def walk(self, depth: int, limit: int) -> AsyncIterator[tuple[str, list[str], list[str]]]:
-        """Like `os.walk`, less hidden names: subfolder, files, and folders that may be pruned."""
-        queue, seen = deque([""]), 0
-        while queue:
+    async def _real_path(self, subfolder: str) -> str:
+        """The path of a subfolder with any links resolved. It too ends in a slash."""
+        return subfolder
+
+    async def walk(
+        self,
+        depth: int,
+        limit: int,
+        *,
+        once: bool = False,
+        on_denied: Callable[[AccessDeniedError], object] = lambda _: None,
+    ) -> AsyncIterator[tuple[str, list[str], list[str]]]:
+        """Like `os.walk`, less hidden names: subfolder, files, and folders that may be pruned.
+
+        Args:
+            once: Enter no folder twice, and by a link only if no plain path leads to it.
+            on_denied: Told of each subfolder that may not be read, which is then passed over.
+        """
+        plain, linked, seen = deque([""]), deque[str](), 0
+        entered: set[str] = set()
+        while plain or linked:
             if seen > limit:
                 raise SourceError(
                     f"{self.location} holds more than {limit:,} files. Name a folder inside it."
                 )
-            subfolder = queue.popleft()
+            subfolder = (plain or linked).popleft()
+            if once:
+                if (real := await self._real_path(subfolder)) in entered:
+                    continue
+                entered.add(real)
             try:
                 entries = sorted(await self._entries(subfolder))
-            except (AccessDeniedError, SourceNotFoundError):
+            except (AccessDeniedError, SourceNotFoundError) as error:
                 if not subfolder:
                     raise
+                if isinstance(error, AccessDeniedError):
+                    on_denied(error)
                 continue  # Such as lost+found, or a folder that was just removed.
             seen += len(entries)
             shown = [entry for entry in entries if not entry[0].startswith(".")]
             folders = [name for name, is_folder in shown if is_folder]
             yield subfolder, [name for name, is_folder in shown if not is_folder], folders
-            if subfolder.count("/") < depth:
-                queue.extend(f"{subfolder}{name}/" for name in folders)
+            for name in folders if subfolder.count("/") < depth else ():
+                inner = f"{subfolder}{name}/"
+                is_link = once and await self._real_path(inner) != f"{real}{name}/"
+                (linked if is_link else plain).append(inner)

@@ -97,13 +97,25 @@ class LocalSource(FolderSource):
         self.default_name = suggest_name(self._folder.parts, self.selected)
 
     async def _entries(self, subfolder: str) -> list[tuple[str, bool]]:
-        def scan() -> list[tuple[str, bool]]:
-            with os.scandir(self._folder / subfolder) as entries:
-                return [(entry.name, os.path.isdir(entry)) for entry in entries]  # noqa: PTH112
+        """A link that leads back up is left out, since all that lies here would come again."""
+        folder = self._folder / subfolder
 
-        with translated(self._folder / subfolder):
+        def scan() -> list[tuple[str, bool]]:
+            with os.scandir(folder) as entries:
+                found = [(entry, os.path.isdir(entry)) for entry in entries]  # noqa: PTH112
+            return [
+                (entry.name, is_folder)
+                for entry, is_folder in found
+                if not (is_folder and entry.is_symlink() and _leads_up(folder / entry.name))
+            ]
+
+        with translated(folder):
             found: list[tuple[str, bool]] = await aiofiles.os.wrap(scan)()
         return found
+
+    async def _real_path(self, subfolder: str) -> str:
+        real: Path = await aiofiles.os.wrap((self._folder / subfolder).resolve)()
+        return f"{real.as_posix().rstrip('/')}/"
 
     async def _open(self, name: str) -> File:
         path = self._folder / name
@@ -114,6 +126,11 @@ class LocalSource(FolderSource):
         if not stat.S_ISREG(status.st_mode):
             raise SourceError(f"{path} is a pipe or a device. Save the checkpoint to a file.")
         return LocalFile(path, status)
+
+
+def _leads_up(link: Path) -> bool:
+    target = link.resolve()
+    return any(folder.resolve().is_relative_to(target) for folder in link.parents)
 
 
 def _status(path: Path) -> os.stat_result:

@@ -100,6 +100,18 @@ def test_a_catalogued_base_is_not_read_and_may_be_removed(tmp_path, base):
     assert len(Store.open().fingerprint("lora").rows(f"{QUERY}.weight")) == 64
 
 
+@pytest.mark.parametrize("by_path", [True, False])
+def test_an_adapter_follows_a_base_whose_folder_was_overwritten(tmp_path, base, by_path):
+    weightprint.index(base, name="org/base")
+    folder = adapter(tmp_path / "lora", lora(UP), base if by_path else "org/base")
+    weightprint.index(folder)
+    save(base, llama(7, layers=2, dtype=np.float32))
+    first = weightprint.compare(folder, base)
+    assert (first.verdict, first) == ("related", weightprint.compare(folder, base))
+    (base / "model.safetensors").unlink()
+    assert weightprint.compare(folder, "org/base") == first
+
+
 def test_an_untrained_adapter_is_identical_to_its_base(tmp_path, base):
     tensors = lora(UP)
     tensors[f"{UP}.lora_B.weight"][:] = 0

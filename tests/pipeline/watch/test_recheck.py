@@ -1,5 +1,7 @@
+import os
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -125,6 +127,44 @@ async def test_nights_in_the_life_of_a_folder(store, models):
     }
     assert set(store.catalogue.current()) == {"same", "trained", "deleted", "emptied"}
     assert (await night(store, force=True))["same"] == ("unchanged", True)
+
+
+async def test_what_may_not_be_read_is_a_warning(store, models, monkeypatch):
+    def denying(function):  # Permissions alone would not stop root.
+        def call(path, *arguments, **options):
+            if str(path).endswith(("private", "README.md")):
+                raise PermissionError
+            return function(path, *arguments, **options)
+
+        return call
+
+    save(models / "private/hidden", small(1))
+    save(models / "m", small(), card="---\nbase_model: org/a\n---")
+    monkeypatch.setattr(os, "scandir", denying(os.scandir))
+    monkeypatch.setattr(Path, "open", denying(Path.open))
+    (warning,) = (await list_rechecks(store)).warnings
+    assert warning.endswith(f"{models}/private: permission denied")
+    assert await night(store) == {"m": ("new", True)}
+    (warning,) = store.version("m").model.warnings
+    assert warning.startswith(f"{models}/m/README.md: permission denied")
+
+
+async def test_links_in_circles_do_not_multiply_the_work(store, models, tmp_path, monkeypatch):
+    names, listed, scandir = list("abcdef"), [], os.scandir
+    models.mkdir()
+    (models / "f").symlink_to(save(tmp_path / "elsewhere", small()))
+    for name in names:
+        (save(models / name, small()) / "root").symlink_to(models)
+        (models / name / "above").symlink_to(tmp_path)
+    for name in names[1:]:
+        (models / "a" / f"to-{name}").symlink_to(models / name)
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
+    requests = (await list_rechecks(store)).requests
+    assert [request.source for request in requests] == [str(models / name) for name in names]
+    assert len(listed) == 1 + len(names)
+    listed.clear()
+    assert (await recheck(store, requests[-1])).status == "new"
+    assert set(listed) == {models / "f"}
 
 
 async def test_a_known_source_keeps_its_name_and_options(store, models):

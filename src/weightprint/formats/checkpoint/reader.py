@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from weightprint.errors import FormatError, first_few
+from weightprint.errors import AccessDeniedError, FormatError, first_few
 from weightprint.formats import matrices, metadata
 from weightprint.formats.containers.base import Config, Weights
 from weightprint.formats.model import Adapter, Checkpoint, Hints, Matrix, Shard
@@ -43,8 +43,8 @@ async def read_checkpoint(source: Source, selection: Selection = EVERYTHING) -> 
     main, network = layout.components[0], networks[0]
     adapter = await _read_adapter(source, main, network.contents, warnings)
     card_name = "README.md" if main.prefix else main.beside("README.md")
-    card = await _read_optional(source, card_name, read_card, warnings)
-    state = await _read_optional(source, main.beside("trainer_state.json"), read_json, warnings)
+    card = await _read_label(source, card_name, read_card, warnings)
+    state = await _read_label(source, main.beside("trainer_state.json"), read_json, warnings)
     checkpoint = Checkpoint(
         shards=_by_file(matrix for each in networks for matrix in each.weights.matrices),
         skipped=(*layout.skipped, *(entry for each in networks for entry in each.weights.skipped)),
@@ -85,12 +85,26 @@ async def _read_optional(
     read: Callable[[File], Awaitable[dict[str, Any]]],
     warnings: list[str],
 ) -> dict[str, Any]:
-    """A file that only labels the model: absent it says nothing, and broken it is a warning."""
+    """A file that a model can do without: absent it says nothing, and broken it is a warning."""
     file = await open_if_present(source, name)
     try:
         return await read(file) if file else {}
     except FormatError as error:
         warnings.append(f"{error} It was ignored.")
+        return {}
+
+
+async def _read_label(
+    source: Source,
+    name: str,
+    read: Callable[[File], Awaitable[dict[str, Any]]],
+    warnings: list[str],
+) -> dict[str, Any]:
+    """An optional file that has no bearing on the weights, so even a refusal is a warning."""
+    try:
+        return await _read_optional(source, name, read, warnings)
+    except AccessDeniedError as error:
+        warnings.append(f"{str(error).rstrip('.')}. It was ignored.")
         return {}
 
 

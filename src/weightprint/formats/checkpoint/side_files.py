@@ -2,6 +2,7 @@
 
 import json
 import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from typing import Any
 
 from weightprint.errors import FormatError, SourceError, TransientSourceError
@@ -11,8 +12,12 @@ from weightprint.sources.base import File, Source
 
 CARD_BYTES = 1 << 20  # front matter with a whole benchmark's results is about 100 kB
 
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
-_PARENT_KEYS = re.compile(r"^[\"']?base_model.*(?:\n(?:[-\s#].*)?$)*", re.MULTILINE)
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)(^---|\Z)", re.DOTALL | re.MULTILINE)
+_PARENT_KEY = re.compile(r"\bbase_model\b")
+# An entry goes on over a list in brackets, and over lines that are indented, items or comments.
+_PARENT_ENTRIES = re.compile(
+    r"^[\"']?base_model\w*[\"']?(?::\s*\[[^\[\]]*\])?.*(?:\n(?:[-\s#].*)?$)*", re.MULTILINE
+)
 
 
 async def open_if_present(source: Source, name: str) -> File | None:
@@ -46,18 +51,32 @@ def parse_json(file: File, data: bytearray) -> dict[str, Any]:
 
 
 async def read_card(file: File) -> dict[str, Any]:
-    """The `base_model` keys of a card's front matter. The rest is long, and often not YAML."""
-    text = (await file.read(0, min(file.size, CARD_BYTES))).decode("utf-8-sig", "replace")
-    front_matter = _FRONT_MATTER.match(text)
-    entries = _PARENT_KEYS.findall(front_matter[1]) if front_matter else []
-    if not entries:
+    """A card's front matter, as far as it names parents. Raises `FormatError` if that is lost."""
+    data = await file.read(0, min(file.size, CARD_BYTES))
+    encoding = "utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig"
+    text = re.sub(r"\r\n?", "\n", data.decode(encoding, "replace"))
+    if not (match := _FRONT_MATTER.match(text)):
         return {}
+    front_matter, end = match.groups()
+    if not end:
+        raise FormatError(f"{file.location}: the front matter has no closing --- line.")
+    if not _PARENT_KEY.search(front_matter):
+        return {}
+    # The entries alone come first: the rest is long, and often not YAML.
+    entries = "\n".join(_PARENT_ENTRIES.findall(front_matter))
+    if not (card := _mapping(entries) or _mapping(front_matter)):
+        raise FormatError(f"{file.location}: base_model in the front matter is not valid YAML.")
+    parents = card.get("base_model", [])
+    if not all(isinstance(p, str) for p in (parents if isinstance(parents, list) else [parents])):
+        raise FormatError(f"{file.location}: base_model is neither a name nor a list of names.")
+    return card
+
+
+def _mapping(text: str) -> dict[str, Any] | None:
     import yaml
 
     try:
-        card = yaml.load("\n".join(entries), yaml.BaseLoader)
+        document = yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError):
-        card = None
-    if not isinstance(card, dict):
-        raise FormatError(f"{file.location}: base_model in the front matter is not valid YAML.")
-    return card
+        return None
+    return document if isinstance(document, dict) else None

@@ -1,12 +1,19 @@
 """Index a LoRA adapter as its base plus its change, from the base's stored fingerprint."""
 
+import logging
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from anyio.to_thread import run_sync
 
-from weightprint.errors import FormatError, SourceError, TransientSourceError, UsageError
+from weightprint.errors import (
+    FormatError,
+    SourceError,
+    SourceNotFoundError,
+    TransientSourceError,
+    UsageError,
+)
 from weightprint.fingerprint.lora import add_product
 from weightprint.fingerprint.model import Fingerprint
 from weightprint.fingerprint.storage.manifest import Manifest, TensorEntry, merge
@@ -20,11 +27,13 @@ from weightprint.store.store import Store
 
 from .types import AdapterPlan, IndexRequest
 
+log = logging.getLogger(__name__)
+
 INPUT_FIRST = ("gpt2", "openai-gpt", "imagegpt")
 """Their layers hold [in, out] whatever `fan_in_fan_out` says: `peft` corrects it as it loads."""
 
-IndexBase = Callable[[str], Awaitable[str]]
-"""Indexes the base that an adapter names, and gives its name in the catalogue."""
+IndexBase = Callable[[str | IndexRequest], Awaitable[str]]
+"""Indexes the base of an adapter, and gives its name in the catalogue."""
 
 
 async def plan_adapter(
@@ -67,6 +76,13 @@ async def _base_name(
     others.sort(key=lambda entry: any(entry.options.filters))
     location = str(path.absolute()) if path and is_local else public_form(base)
     if name := NameResolver(others).find(location, ""):
+        entry = next(entry for entry in others if entry.name == name)
+        if folder and is_local and entry.source == location:
+            # A loader would take what lies there now, so the catalogue must not lag behind it.
+            try:
+                await index(IndexRequest.recheck(entry))
+            except (SourceNotFoundError, FormatError) as error:
+                log.warning("The base %s is taken as it was catalogued: %s", name, error)
         return name
     if folder is None and (is_local or scheme_of(base) not in (None, "hf")):
         # A downloaded file must not choose which of the user's files or hosts are read.

@@ -102,8 +102,9 @@ async def plan_opened(
     if source.location in dependents:
         raise FormatError(f"{source.location}: this adapter is, in the end, its own base.")
 
-    async def index_base(base: str) -> str:
-        if isinstance(found := await find_model(store, base, credentials), str):
+    async def index_base(base: str | IndexRequest) -> str:
+        found = await find_model(store, base, credentials) if isinstance(base, str) else base
+        if isinstance(found, str):
             return found
         waiting = (*dependents, source.location)
         return (await index_model(store, found, credentials, dependents=waiting)).name

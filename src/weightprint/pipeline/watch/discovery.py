@@ -1,9 +1,10 @@
 """Find the models in a folder or under a bucket prefix, by the names of their files."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from weightprint.errors import AccessDeniedError
 from weightprint.formats.checkpoint import weight_sets as sets
 from weightprint.formats.checkpoint.files import PIPELINE_INDEX
 from weightprint.sources.base import Source
@@ -27,13 +28,20 @@ class Found:
     """Its own, then the others by which a user may have indexed the same files."""
 
 
-async def find_models(spec: str, source: Source, watched: WatchList) -> list[Found]:
+async def find_models(
+    spec: str, source: Source, watched: WatchList, warn: Callable[[str], object]
+) -> list[Found]:
     """The source itself, unless it is a folder that can be listed."""
     if source.selected or not isinstance(source, FolderSource):
         return [Found(spec, (source.location, *source.aliases))]
     found: list[Found] = []
     models: set[str] = set()
-    async for subfolder, files, folders in source.walk(DEPTH, MAX_ENTRIES):
+
+    def on_denied(error: AccessDeniedError) -> None:
+        warn(f"A folder was not searched for models: {error}")
+
+    walk = source.walk(DEPTH, MAX_ENTRIES, once=True, on_denied=on_denied)
+    async for subfolder, files, folders in walk:
         is_export = subfolder[: subfolder.rfind("/", 0, -1) + 1] in models
         here = list(_models(files, is_export))
         if any("" in names for names in here):

@@ -60,6 +60,8 @@ class Rechecks:
     requests: tuple[IndexRequest, ...]
     problems: tuple[Outcome, ...]
     """Entries of the watch list, or the list itself, that could not be read."""
+    warnings: tuple[str, ...] = ()
+    """Subfolders that may not be read. Many disks have one, so they do not fail the run."""
 
 
 async def list_rechecks(
@@ -85,10 +87,11 @@ async def list_rechecks(
     except DamagedStoreError as error:
         problems.append(Outcome(source="the catalogue", status="failed", detail=str(error)))
     found: list[Found] = []
+    warnings: list[str] = []
     for spec in (*watched.sources, *watch):
         try:
             async with opened(store, spec, credentials) as source:
-                found += await find_models(spec, source, watched)
+                found += await find_models(spec, source, watched, warnings.append)
         except WeightprintError as error:
             problems += _unreadable(public_form(spec), error, entries)
     for entry in (entry for entry in entries if entry.damaged):
@@ -97,7 +100,7 @@ async def list_rechecks(
             Outcome(source=entry.source, name=entry.name, status="failed", detail=detail)
         )
     requests = await run_sync(_requests, entries, found, force)
-    return Rechecks(tuple(requests), tuple(problems))
+    return Rechecks(tuple(requests), tuple(problems), tuple(dict.fromkeys(warnings)))
 
 
 def _unreadable(
