@@ -3,6 +3,7 @@ import shlex
 import pytest
 
 from tests.support.command import document, refusal, weightprint
+from tests.support.damage import flip_a_bit, stored
 from tests.support.models import llama, save, tuned
 
 BASE = llama(layers=2)
@@ -11,10 +12,6 @@ BASE = llama(layers=2)
 @pytest.fixture
 def base(tmp_path):
     return save(tmp_path / "my base", BASE, shards=2)
-
-
-def stored(home, pattern="*"):
-    return sorted(path for path in (home / "fingerprints").rglob(pattern) if path.is_file())
 
 
 def test_a_long_name_stays_whole_in_a_pipe(base):
@@ -49,12 +46,6 @@ def test_prune_keeps_the_newest_versions(base, home):
     assert document("compare", "my base@2", "my base")["kind"] == "modified"
     assert document("prune", "--keep", 10**30)["removed"] == []
     assert "at least 1" in refusal("prune", "--keep", 0)
-
-
-def flip_a_bit(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
 
 
 @pytest.mark.parametrize("pattern", ["*.safetensors", "*.manifest.json.gz"])

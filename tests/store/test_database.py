@@ -1,9 +1,13 @@
+import re
+import shutil
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import select
+from sqlalchemy import Engine, event, select
 
 from tests.support.command import document, refusal
 from tests.support.models import llama, save, tuned
@@ -12,6 +16,11 @@ from weightprint.errors import StoreError
 from weightprint.settings import Settings
 from weightprint.store import tables
 from weightprint.store.database import Database, migrate
+
+NEWER_SQL = re.compile(
+    r"\b(RETURNING|DROP COLUMN|(RIGHT|FULL)( OUTER)? JOIN|MATERIALIZED|STRICT|DISTINCT FROM)\b"
+    r"|\b(iif|unixepoch|concat|jsonb)\(|\bsqlite_schema\b|->|^UPDATE [^(]* FROM "
+)
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -45,11 +54,52 @@ def test_many_may_create_a_catalogue_at_once(settings):
         assert connection.scalars(select(tables.schema)).all() == [tables.SCHEMA]
 
 
+@pytest.mark.parametrize("level", ["repeatable read", "serializable"])
+def test_writers_take_turns_whatever_the_default_isolation(postgres_url, level):
+    import psycopg
+
+    with psycopg.connect(postgres_url, autocommit=True) as connection:
+        name = connection.info.dbname
+        connection.execute(f"ALTER DATABASE {name} SET default_transaction_isolation = '{level}'")
+
+    def append(_):
+        with Database(Settings.load(database_url=postgres_url)).write() as connection:
+            key = len(connection.execute(select(tables.holds)).all())
+            connection.execute(tables.holds.insert().values(key=key, folder="", files=[], since=0))
+        return key
+
+    with ThreadPoolExecutor(6) as pool:
+        assert sorted(pool.map(append, range(6))) == list(range(6))
+
+
+def test_no_statement_is_newer_than_sqlite_3_31(tmp_path, home, monkeypatch, request):
+    """SQLAlchemy chooses its own syntax by the version, so it is told of an old one."""
+    monkeypatch.setattr(sqlite3.dbapi2, "sqlite_version_info", (3, 31, 0))
+    statements = []
+
+    def note(_connection, _cursor, statement, *_):
+        statements.append(statement)
+
+    event.listen(Engine, "before_cursor_execute", note)
+    request.addfinalizer(lambda: event.remove(Engine, "before_cursor_execute", note))
+    shutil.unpack_archive(Path(__file__).parents[1] / "data/store-1.zip", home)
+    document("index", save(tmp_path / "m", llama(layers=1, vocabulary=96, neurons=96)))
+    document("declare", "m", "--root")
+    document("prune", "--keep", 1, "--orphans")
+    document("remove", "m")
+    document("check")
+    assert [statement for statement in statements if NEWER_SQL.search(statement)] == []
+
+
 def test_upkeep_works_on_each_database(settings, tmp_path):
     name = 'it\'s 100% "naïve"; --'
     for seed in range(2):
         document("index", save(tmp_path / "m", tuned(llama(layers=1), seed=seed)), "--name", name)
-    assert document("prune", "--keep", 1)["removed"] == [f"{name}@1"]
+    document("index", save(tmp_path / "base", llama(layers=1)))
+    document("declare", name, "--parent", "base")
+    assert document("prune", "--keep", 1, "--orphans")["removed"] == [f"{name}@1"]
+    assert document("check")["ok"]
+    document("remove", "base")
     assert document("remove", name)["files_deleted"] > 0
     assert document("list") == {"models": []}
 

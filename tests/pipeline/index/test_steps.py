@@ -1,12 +1,16 @@
 import errno
 import os
 import pickle
+import sqlite3
 import time
 
 import pytest
+from sqlalchemy import event
+from sqlalchemy.exc import OperationalError
 
+from tests.support.damage import sql, stored
 from tests.support.models import llama, save, tuned
-from weightprint.errors import SourceChangedError, StoreError, UsageError
+from weightprint.errors import SourceChangedError, StoreChangedError, StoreError, UsageError
 from weightprint.pipeline import lineage
 from weightprint.pipeline import relatives as search
 from weightprint.pipeline.index import plan as planning
@@ -131,9 +135,60 @@ async def test_a_run_whose_files_were_swept_records_nothing(store, base):
     results = await read_all(store, plan)
     await index_model(store, base)
     maintenance.remove(store, ["base"])
-    with pytest.raises(StoreError):
+    with pytest.raises(StoreChangedError, match=r"during this run\. Run it again\.$"):
         await merge_shards(store, plan, results)
+    with pytest.raises(StoreChangedError):
+        await fingerprint_shard(store, plan.shards[0])
     assert store.catalogue.models() == []
+
+
+async def test_a_model_that_is_removed_while_it_is_read_is_not_called_damaged(store, base):
+    await index_model(store, base)
+    version = store.version("base")
+    fingerprint = store.fingerprint(version)
+    maintenance.remove(store, ["base"])
+    for read in (
+        lambda: fingerprint.values("model.norm.weight"),
+        lambda: store.fingerprint(version),
+    ):
+        with pytest.raises(StoreChangedError, match="removed or replaced base"):
+            read()
+
+
+async def test_touched_files_leave_no_copies_behind(store, base, tmp_path, home):
+    counts = set()
+    for second in range(10):
+        os.utime(tmp_path / "base/model-00001-of-00003.safetensors", (second, second))
+        assert (await index_model(store, base)).bytes_read
+        counts.add((len(stored(home)), len(sql(home, "SELECT * FROM weightprint_holds"))))
+    assert len(counts) == 1
+    assert maintenance.check(store).ok
+
+
+async def test_a_run_survives_an_overlapping_one_that_frees_files(store, base, tmp_path):
+    await index_model(store, base)
+    os.utime(tmp_path / "base/model-00001-of-00003.safetensors", (0, 0))
+    plan = await plan_model(store, base)
+    results = await read_all(store, plan)
+    await index_model(store, base)
+    assert (await merge_shards(store, plan, results)).version == 1
+    assert maintenance.check(store).ok
+
+
+async def test_remove_makes_room_on_a_full_disk(store, base, child, home):
+    await index_model(store, child)
+    room = len(stored(home))
+    await index_model(store, base)
+
+    @event.listens_for(store.database._engine, "before_cursor_execute")
+    def refuse_to_write(_connection, _cursor, statement, *_):
+        if statement.startswith(("UPDATE", "DELETE")) and len(stored(home)) > room:
+            error = sqlite3.OperationalError("database or disk is full")
+            error.sqlite_errorname = "SQLITE_FULL"
+            raise OperationalError(statement, None, error)
+
+    assert maintenance.remove(store, ["base"]).files_deleted > 0
+    assert (len(stored(home)), maintenance.check(store).ok) == (room, True)
 
 
 async def test_prune_frees_an_abandoned_run_only_after_a_while(store, base, monkeypatch, home):
