@@ -10,12 +10,15 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from statistics import median
 
 import weightprint
 from benchmarks.ancestry.recipes import HALVES, PUBLIC, Base, jobs, parents
 from benchmarks.ancestry.score import Score, score_pairs, score_runs, score_tree
 from weightprint import Edge, Settings
+from weightprint.lineage.pair.compare import compare
 from weightprint.store import maintenance
 from weightprint.store.store import Store
 
@@ -45,6 +48,12 @@ class Catalogue:
         stored = Store.open(self.settings).relatives.pairs()
         return [replace(pair, a=self.names[pair.a], b=self.names[pair.b]) for pair in stored]
 
+    def moved(self, ancestor: str, member: str) -> float:
+        """The drift of the median matrix."""
+        store, hidden = Store.open(self.settings), {m: name for name, m in self.names.items()}
+        pair = compare(store.fingerprint(hidden[ancestor]), store.fingerprint(hidden[member]))
+        return median(tensor.drift or 0 for tensor in pair.tensors if tensor.rows > 1)
+
     def remove(self, member: str) -> None:
         hidden = [name for name, true in self.names.items() if true == member]
         maintenance.remove(Store.open(self.settings), hidden)
@@ -56,7 +65,7 @@ def examine(base: Base, folder: Path, scratch: Path, orders: int, score: Score) 
     score_tree(score, "tree", tree := catalogue.tree(), truth)
     score_runs(score, tree, (job.models for job in jobs(base) if job.save_every))
     fine_tunes = {job.models[-1]: job.parent for job in jobs(base) if job.steps}
-    score_pairs(score, catalogue.pairs_alone(), truth, fine_tunes)
+    score_pairs(score, catalogue.pairs_alone(), truth, fine_tunes, cache(catalogue.moved))
     for order in range(1, orders):
         again = Catalogue(folder, ["root", *truth], scratch, f"{base.name}-{order}").tree()
         is_same = {(e.parent, e.child) for e in again} == {(e.parent, e.child) for e in tree}

@@ -1,14 +1,15 @@
 """Hold a family's tree and pairs against its true parents."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from weightprint import Edge, Pair
 
 ABOUT_AS_FAR = 2
-"""Siblings moved about as far if their squared drifts from the fork are within this factor."""
+"""Siblings moved about as far if the squared drifts of their median matrices from the fork are
+within this factor."""
 
 
 @dataclass
@@ -34,14 +35,16 @@ def line_of(name: str, parents: Mapping[str, str]) -> list[str]:
 def score_tree(
     score: Score, label: str, tree: Iterable[Edge], parents: Mapping[str, str], absent: str = ""
 ) -> None:
-    edges = {(edge.parent, edge.child) for edge in tree}
+    edges = {(edge.parent, edge.child): edge for edge in tree}
     for child, parent in parents.items():
         if parent != absent:
             score.note(f"{label}: found", (parent, child) in edges, f"{parent} -> {child}")
     for parent, child in sorted(edges):
         is_reversed = child in line_of(parent, parents)
         score.note(f"{label}: not reversed", not is_reversed, f"{parent} -> {child}")
-        is_right = is_reversed or parents.get(child) == parent
+        # An indirect edge says that a close relative may be the parent, as the absent one is.
+        stands_in = parents.get(child) == absent and not edges[parent, child].direct
+        is_right = is_reversed or stands_in or parents.get(child) == parent
         score.note(f"{label}: not otherwise wrong", is_right, f"{parent} -> {child}")
 
 
@@ -52,7 +55,11 @@ def score_runs(score: Score, tree: Iterable[Edge], runs: Iterable[list[str]]) ->
 
 
 def score_pairs(
-    score: Score, pairs: Iterable[Pair], parents: Mapping[str, str], fine_tunes: Mapping[str, str]
+    score: Score,
+    pairs: Iterable[Pair],
+    parents: Mapping[str, str],
+    fine_tunes: Mapping[str, str],
+    moved: Callable[[str, str], float],
 ) -> None:
     """`pairs` are as each two models show it alone. `fine_tunes` has where each job started."""
     by_ends = {frozenset((pair.a, pair.b)): pair for pair in pairs}
@@ -69,6 +76,6 @@ def score_pairs(
         if fork in (one, other):
             score.note("pairs: not the wrong side", upstream(one, other) in (fork, None), subject)
             continue
-        near, far = sorted(by_ends[frozenset((fork, name))].drift for name in (one, other))
+        near, far = sorted(moved(fork, name) for name in (one, other))
         kind = "about as far" if far**2 < ABOUT_AS_FAR * near**2 else "unequally"
         score.note(f"siblings that moved {kind}: no side", not upstream(one, other), subject)

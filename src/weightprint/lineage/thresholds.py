@@ -145,9 +145,9 @@ QUANTIZED_SHARE = 0.1
 """The share of the squared distance that quantization may cause. Its noise looks like training."""
 PARENT_POSITION = 0.25
 """The largest fork position of an ancestor. Fine-tunes give −0.3 to 0.2."""
-SIDE_Z = 2.5
+SIDE_Z = 2.8
 """Standard errors between a position and 1/2, the position of siblings that moved as far."""
-REVERSAL_Z = 3.3
+REVERSAL_Z = 3.6
 """Standard errors between a position and 1, to rule out the opposite direction."""
 SIBLING_POSITION, SIBLING_Z = 0.2, 2
 """Two models are siblings if the fork lies this many standard errors beyond that from each."""
@@ -163,16 +163,22 @@ is this many times ‖B−A‖²."""
 
 # The tree. Angles are measured after whitening: see `tree.geometry`.
 
-MISSING_SHARE = 0.25
-"""How much of its parent's last change a child may lack. Children lack under 0.03 of it, and
-siblings trained on the same data over 0.6."""
-RUN_SHARE, SWEEP_SHARE = 0.08, 0.5
-"""The next checkpoint of a run extends the last step by 0.15 to 0.35 of it. The same run at twice
-the learning rate extends it by 0.7, and is a sibling."""
+REPLACED = 0.7
+"""Two matrices were drawn apart if ‖B−A‖² is this share of ‖A‖² + ‖B‖²: a cosine under 0.3."""
+LEAST_MISSING, MISSING_SHARE = 0.1, 0.25
+"""How much of its parent's last change a child may lack, after a short step and after a long one.
+Children lack under 0.03 of it, and siblings trained on the same data over 0.6."""
+RUN_SHARE = 0.08
+"""The next checkpoint of a run extends the last step by 0.15 to 0.3 of it."""
+RERUN_SHARE, RERUN_SCATTER = 0.5, 0.04
+"""The same run at twice the learning rate extends it by up to 0.75, and is a sibling. Where it
+extends it by less, its cosines scatter by 0.06 or more, and those of children by under 0.025."""
+MID_RUN = -0.25
+"""A fork further behind a model shows that it was already on its way: it is a checkpoint."""
 COSINE_ERROR = 0.03
 """The cosine that changes on unrelated data reach, taken as the standard error of an angle."""
-LONGEST_REACH = 15
-"""Beside a change this many times longer, that cosine alone accounts for half of a short one."""
+LONGEST_REACH = 12
+"""Beside a change this many times longer, that cosine alone accounts for a third of a short one."""
 ORTHOGONAL = 0.06
 """Two branches with a smaller cosine part at the model itself."""
 OPPOSED = -0.12

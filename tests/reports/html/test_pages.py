@@ -78,7 +78,7 @@ def test_the_table_sorts_and_filters_rows_that_are_not_on_show(visit):
     ("pair", "words"),
     [
         (Pair(a="x", b="y", verdict="unrelated"), "No shared weights"),
-        (Pair(a="x", b="y", verdict="inconclusive"), "Too little could be read"),
+        (Pair(a="x", b="y", verdict="inconclusive"), "The weights do not settle"),
         (related("x", "y", 0.0, kind="identical"), "exactly the same"),
     ],
 )

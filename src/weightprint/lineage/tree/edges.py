@@ -7,9 +7,8 @@
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -26,6 +25,7 @@ PairOf = Callable[[str, str], Pair]
 """The pair of two models, the first as `a`."""
 Merges = Mapping[str, Mapping[str, float]]
 
+TRIED_ROOTS = 4
 NEAREST_CANDIDATES = 8
 COMPARED_SIBLINGS = 3
 """The angles at a parent are measured to this many siblings of each child, from either extreme."""
@@ -49,27 +49,24 @@ class Tree:
     def fit(self, pairs: Sequence[Pair]) -> tuple[list[Edge], list[UnseenFork]]:
         depths = Depths(self._names, self._distances, pairs)
         trained = [name for name in depths.shallowest_first() if name not in self._merges]
-        # A model between two of its children is a checkpoint or an average. At first it only loses
-        # its place as the root, and then that as a parent.
-        strikes: Counter[str] = Counter()
-        for _ in range(2 * len(trained)):
-            self._root = min(trained, key=strikes.__getitem__)
-            self._grow(
-                depths.shallowest_first(self._root), barren={n for n in strikes if strikes[n] > 1}
-            )
-            between = [
-                name for name in self._children if strikes[name] < 2 and self._is_between(name)
-            ]
-            if not between:
+        younger = {name for pair in pairs for name in _younger(pair)}
+        roots = [name for name in trained if name not in younger][:TRIED_ROOTS] or trained[:1]
+        # A model between two of its children is a checkpoint or an average, and one of the two came
+        # before it. It is the root only if no other will do, and a parent only along its run.
+        for self._root in (*roots, roots[0]):
+            self._grow(order := depths.shallowest_first(self._root), barren := set[str]())
+            if not self._is_between(self._root):
                 break
-            strikes.update(between)
+        while between := {n for n in self._children if self._is_between(n)} - barren - {self._root}:
+            self._grow(order, barren := barren | between)
         edges = list(self._edges())
         return edges, list(self._unseen_forks({edge.child for edge in edges}))
 
     def continues(self, before: str, middle: str, after: str) -> bool:
         """Whether the three follow each other as checkpoints of one run do."""
-        along = self._angle(before, middle, after).along_first
-        return -th.SWEEP_SHARE < along < -th.RUN_SHARE and self._is_in_reach(before, middle, after)
+        goes_on = self._angle(before, middle, after).along_first < -th.RUN_SHARE
+        three = before, middle, after
+        return goes_on and self._is_in_reach(*three) and not self._is_rerun(*three)
 
     # Growing
 
@@ -115,17 +112,28 @@ class Tree:
     def _is_in_reach(self, older: str, parent: str, child: str) -> bool:
         return self._distance(older, child) < th.LONGEST_REACH**2 * self._distance(older, parent)
 
+    def _is_rerun(self, older: str, middle: str, last: str) -> bool:
+        """Whether `last` repeats the run that made `middle`, with its seed and a higher rate.
+
+        It then holds that change too, but more of it in some matrices and less in others.
+        """
+        angle = self._angle(older, middle, last)
+        step = math.sqrt(self._distance(middle, last) / self._distance(older, middle))
+        is_uneven = angle.scatter * min(step, 1) > th.RERUN_SCATTER
+        return is_uneven or angle.along_first < -th.RERUN_SHARE
+
     def _descent(self, parent: str, child: str) -> Fork | None:
         """The fork of the two if `child` descends from `parent`."""
         if parent in self._merges:
             return self._descent_from_merge(parent, child)
         older = self._parents[parent]
         angle = self._angle(older, parent, child)
-        if angle.along_first > th.MISSING_SHARE or self._is_average(parent, child):
+        step = math.sqrt(self._distance(parent, child) / self._distance(older, parent))
+        lacking = min(th.LEAST_MISSING + th.COSINE_ERROR * step, th.MISSING_SHARE)
+        if angle.along_first > lacking or self._is_average(parent, child):
             return None
         # The angle gives the fork too, and the better the longer the child's own step is.
-        ratio = math.sqrt(self._distance(older, parent) / self._distance(parent, child))
-        fork = Fork(position=angle.along_second, error=th.COSINE_ERROR * max(ratio, 1))
+        fork = Fork(position=angle.along_second, error=th.COSINE_ERROR / min(step, 1))
         if measured := fork_of(self._pair_of(parent, child)):
             fork = _combined(fork, measured)
         if rules.side_of(fork) != "a" or fork.position > th.REVERSAL_Z * fork.error:
@@ -134,7 +142,7 @@ class Tree:
         is_found = self._is_in_reach(older, parent, child) or (
             self._is_continuation(parent) and self._descent(older, child) is not None
         )
-        if is_found and angle.along_first > -th.SWEEP_SHARE:
+        if is_found and not self._is_rerun(older, parent, child):
             return fork
         self._unsure.add(child)
         return None
@@ -187,7 +195,9 @@ class Tree:
         return [others[i] for i in np.argsort(rough, kind="stable")]
 
     def _is_between(self, name: str) -> bool:
-        cosines = (c for child in self._children[name] for c in self._cosines(child).values())
+        cosines = (
+            c for child in self._children.get(name, ()) for c in self._cosines(child).values()
+        )
         return any(cosine < th.OPPOSED for cosine in cosines)
 
     def _bundles(self, parent: str, least_cosine: float) -> list[list[str]]:
@@ -202,20 +212,31 @@ class Tree:
 
     # Keeping edges
 
+    def _run_end(self, name: str) -> str:
+        while later := [n for n in self._children.get(name, ()) if self._is_continuation(n)]:
+            name = later[0]
+        return name
+
     def _line_fork(self, name: str) -> Fork | None:
         """Of a model and its parent. If it begins a run, of the whole run: that is surer."""
-        parent, end = self._parents[name], name
-        while later := [n for n in self._children.get(end, ()) if self._is_continuation(n)]:
-            end = later[0]
-        forks = (fork_of(self._pair_of(parent, member)) for member in (name, end))
+        ends = name, self._run_end(name)
+        forks = (fork_of(self._pair_of(self._parents[name], end)) for end in ends)
         return min(filter(None, forks), key=lambda fork: fork.error, default=None)
+
+    def _orienting_fork(self, name: str) -> Fork | None:
+        """A run goes one way all along, so its later steps can point its first."""
+        line, end = self._line_fork(name), self._run_end(name)
+        if end == name or (line and rules.rules_out_b(line)):
+            return line
+        later = self._pair_of(name, end).fork
+        return later if later and rules.rules_out_b(later) else line
 
     def _edges(self) -> Iterator[Edge]:
         beside_root = set(self._root_siblings())
         is_oriented = {self._root: False} | dict.fromkeys(self._merges, True)
         for name, parent in self._parents.items():
             # Were this edge reversed, so would be all those above it.
-            line = None if is_oriented[parent] else self._line_fork(name)
+            line = None if is_oriented[parent] else self._orienting_fork(name)
             is_oriented[name] = is_oriented[parent] or bool(line and rules.rules_out_b(line))
             if parent != self._root:
                 if is_oriented[name]:
@@ -244,6 +265,12 @@ class Tree:
         is_near = line.position - allowance < th.PARENT_POSITION
         return is_near and rules.rules_out_b(line) and self._has_witness(name)
 
+    @cached_property
+    def _root_is_mid_run(self) -> bool:
+        forks = (self._line_fork(name) for name in self._children[self._root])
+        is_behind = (f and f.position + th.SIBLING_Z * f.error < th.MID_RUN for f in forks)
+        return any(is_behind) or self._is_between(self._root)
+
     def _is_direct(self, name: str) -> bool:
         shares_trunk = any(cosine > th.SHARED_TRUNK for cosine in self._cosines(name).values())
         return name not in self._unsure and not shares_trunk
@@ -256,10 +283,12 @@ class Tree:
                 f"{self._root} has moved least in its family, and {name} sets out from it "
                 f"(the fork is at {line.position:.2f} ± {line.error:.2f})."
             )
+        # A checkpoint from the start of a run stands very near to the model that the run began at.
+        is_sure = self._has_witness(name) and not self._root_is_mid_run
         return Edge(
             parent=self._root,
             child=name,
-            direct=bool(pair.fork) and self._has_witness(name) and self._is_direct(name),
+            direct=bool(pair.fork) and is_sure and self._is_direct(name),
             reason=reason,
             confidence=rules.confidence(line) if pair.fork else None,
         )
@@ -283,6 +312,14 @@ class Tree:
                     yield UnseenFork(models=tuple(sorted(trained)), below=parent)
         if siblings := list(self._root_siblings()):
             yield UnseenFork(models=tuple(sorted([self._root, *siblings])))
+
+
+def _younger(pair: Pair) -> Iterator[str]:
+    """The sides of a pair that cannot be the other's ancestor."""
+    if pair.upstream:
+        yield pair.b if pair.upstream == "a" else pair.a
+    if pair.fork and pair.fork.decayed:
+        yield pair.a if pair.fork.decayed == "a" else pair.b
 
 
 def _combined(one: Fork, other: Fork) -> Fork:

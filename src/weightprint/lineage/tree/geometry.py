@@ -23,6 +23,8 @@ MIN_ROWS = 32
 MAX_MATRICES = 256
 MIN_MATRICES = 4
 ANGLE_MATRICES = 48
+HEAVIEST_MATRIX = 3
+SCATTER_MATRICES = 12
 WHITENED_ROWS = 6 * BINS
 """With fewer rows, 32 covariates would leave too few degrees of freedom."""
 MOST_ROUNDING = 0.4
@@ -37,6 +39,8 @@ class Angle(NamedTuple):
     """u·v / ‖u‖²: how much of the way to the first the two paths run together."""
     along_second: float
     """u·v / ‖v‖²."""
+    scatter: float = 0
+    """The standard deviation of the cosine between matrices, beyond what the sketches cause."""
 
 
 class FamilySample:
@@ -63,18 +67,32 @@ class FamilySample:
                 self.points[name] = {s: piece.load(model, rows[s]) for s, piece in pieces.items()}
 
     def distances(self) -> Doubles:
-        """Mean squared drift over the matrices that two members share; infinite if none."""
-        size = len(self.names)
-        totals, counts = np.zeros((size, size)), np.zeros((size, size))
-        for matrix in sorted({matrix for point in self.points.values() for matrix in point}):
-            held = [i for i, name in enumerate(self.names) if matrix in self.points[name]]
-            cells = np.stack([self.points[self.names[i]][matrix].sketches.ravel() for i in held])
-            offsets = cells.astype(np.float64) - cells[0]
-            products = offsets @ offsets.T / (squared(cells[0]).sum() or 1)
-            lengths = np.diag(products)
-            totals[np.ix_(held, held)] += np.maximum(lengths[:, None] + lengths - 2 * products, 0)
-            counts[np.ix_(held, held)] += 1
+        """Weighted mean squared drift over the matrices that two members share; infinite if none.
+
+        A new head drifts far more than the body does, so no matrix counts for much more than the
+        typical one. Where two members drew their own, it does not count at all.
+        """
+        matrices = sorted({matrix for point in self.points.values() for matrix in point})
+        scales = [_typical(self._squared_drifts(matrix)[1]) for matrix in matrices]
+        most = HEAVIEST_MATRIX * _typical(np.array(scales))
+        totals, counts = np.zeros((2, len(self.names), len(self.names)))
+        for matrix, scale in zip(matrices, scales, strict=True):
+            held, drifts = self._squared_drifts(matrix)
+            totals[np.ix_(held, held)] += np.nan_to_num(drifts) * (
+                most / scale if scale > most else 1
+            )
+            counts[np.ix_(held, held)] += ~np.isnan(drifts)
         return np.where(counts > 0, totals / np.maximum(counts, 1), np.inf)
+
+    def _squared_drifts(self, matrix: str) -> tuple[list[int], Doubles]:
+        """Among the members that hold a matrix. NaN where theirs have nothing in common."""
+        held = [i for i, name in enumerate(self.names) if matrix in self.points[name]]
+        cells = np.stack([self.points[self.names[i]][matrix].sketches.ravel() for i in held])
+        offsets, sizes = cells.astype(np.float64) - cells[0], squared(cells).sum(axis=1)
+        products = offsets @ offsets.T
+        drifts = np.maximum(np.diag(products)[:, None] + np.diag(products) - 2 * products, 0)
+        drifts[drifts > th.REPLACED * (sizes[:, None] + sizes)] = np.nan
+        return held, drifts / (np.median(sizes) or 1)
 
     def shared(self, *names: str) -> dict[str, list[Lines]]:
         """These members' lines in each matrix that they all have."""
@@ -83,7 +101,7 @@ class FamilySample:
         return {matrix: [point[matrix] for point in points] for matrix in matrices}
 
     def angle(self, first: str, middle: str, second: str) -> Angle:
-        cosines, firsts, seconds = [], [], []
+        cosines, firsts, seconds, heights = [], [], [], []
         for start, centre, end in islice(
             self.shared(first, middle, second).values(), ANGLE_MATRICES
         ):
@@ -95,7 +113,9 @@ class FamilySample:
             firsts += [uv / uu] if uu else []
             seconds += [uv / vv] if vv else []
             cosines += [uv / math.sqrt(uu * vv)] if uu and vv else []
-        return Angle(*(float(np.median(values or 0)) for values in (cosines, firsts, seconds)))
+            heights += [len(u)] if uu and vv else []
+        medians = (float(np.median(values or 0)) for values in (cosines, firsts, seconds))
+        return Angle(*medians, _scatter(np.array(cosines), np.array(heights)))
 
     def reverted_share(self, older: str, parent: str, child: str) -> float:
         """Of the vector values that `parent` changed, how many are exactly `older`'s in `child`."""
@@ -109,6 +129,21 @@ class FamilySample:
                 changed += int(moved.sum())
                 reverted += int((moved & (new == old)).sum())
         return reverted / changed if changed >= th.REVERTED_OF else 0.0
+
+
+def _typical(values: Doubles) -> float:
+    positive = values[values > 0]
+    return float(np.median(positive)) if positive.size else 0.0
+
+
+def _scatter(cosines: Doubles, heights: Doubles) -> float:
+    """From the range between the deciles, which is 2.56 standard deviations of a normal law."""
+    whitened = heights >= WHITENED_ROWS
+    if np.count_nonzero(whitened) < SCATTER_MATRICES:
+        return 0.0
+    low, high = np.quantile(cosines[whitened], [0.1, 0.9])
+    noise = np.mean(1 / (BINS * (heights[whitened] - 2 * BINS)))
+    return math.sqrt(max(((high - low) / 2.56) ** 2 - noise, 0))
 
 
 def _whitened_products(u: Doubles, v: Doubles) -> tuple[float, float, float]:
