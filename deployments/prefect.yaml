@@ -33,6 +33,10 @@ deployments:
     description: Tell how two models are related, and what changed from the first to the second.
 
   - <<: *default
+    entrypoint: weightprint.flows.verifying.verify_model
+    description: Hold a model against its parent and a policy. The run fails if the model does.
+
+  - <<: *default
     entrypoint: weightprint.flows.reindexing.reindex_catalog
     description: Recheck every catalogued source and the watch list, and index what is new or changed.
     schedules:

@@ -9,12 +9,12 @@ from prefect.schedules import Cron
 from prefect.types.entrypoint import EntrypointType
 
 from weightprint.errors import UsageError
-from weightprint.flows import compare_models, index_model, reindex_catalog
+from weightprint.flows import compare_models, index_model, reindex_catalog, verify_model
 from weightprint.tasks.events import INDEX_REQUESTED
 
 
 def default_deployments(cron: str, parameters: dict[str, str]) -> list[RunnerDeployment]:
-    """One for each flow. `parameters` are defaults for all three."""
+    """One for each flow. `parameters` are defaults for all of them."""
 
     def deploy(flow: Flow[..., Any], **options: Any) -> RunnerDeployment:
         return RunnerDeployment.from_flow(
@@ -40,5 +40,6 @@ def default_deployments(cron: str, parameters: dict[str, str]) -> list[RunnerDep
     return [
         deploy(index_model, triggers=[on_request]),
         deploy(compare_models),
+        deploy(verify_model),
         deploy(reindex_catalog, schedule=schedule),
     ]

@@ -17,6 +17,8 @@ INDEX_REQUESTED = "weightprint.index.requested"
 MODEL_INDEXED = "weightprint.model.indexed"
 CLAIM_CONTRADICTED = "weightprint.claim.contradicted"
 CLAIM_DOUBTFUL = "weightprint.claim.doubtful"
+VERIFICATION_PASSED = "weightprint.verification.passed"
+VERIFICATION_FAILED = "weightprint.verification.failed"
 CLAIM_EVENTS = {"contradicted": CLAIM_CONTRADICTED, "doubtful": CLAIM_DOUBTFUL}
 
 # Prefect takes at most 100 related resources for an event, and adds some of its own.
@@ -47,13 +49,13 @@ async def announce_model(
     @materialize(asset, asset_deps=inputs, name="announce-model", persist_result=False)
     async def announce() -> None:
         asset.add_metadata(facts)
-        emit_event(MODEL_INDEXED, _resource(model.name), payload=facts)
+        emit_event(MODEL_INDEXED, model_resource(model.name), payload=facts)
         for claim in await run_sync(claims_around, open_store(store), model.name):
             if event := CLAIM_EVENTS.get(claim.status):
-                emit_event(event, _resource(claim.model), payload=asdict(claim))
+                emit_event(event, model_resource(claim.model), payload=asdict(claim))
 
     await announce()
 
 
-def _resource(name: str) -> dict[str, str]:
+def model_resource(name: str) -> dict[str, str]:
     return {"prefect.resource.id": asset_key("models", name), "prefect.resource.name": name}

@@ -250,6 +250,7 @@ def verify(
     base: Spec | None = None,
     expect: Kind | None = None,
     exact: bool = False,
+    policy: Spec | None = None,
     settings: Settings | None = None,
     credentials: Credentials | None = None,
     progress: Progress | None = None,
@@ -260,9 +261,12 @@ def verify(
         base: The parent. By default, each one that the model's card names.
         expect: Pass only if the pair is of this kind.
         exact: Also read both, and hold every value against the rounding of its storage type.
+        policy: A TOML file of further rules.
     """
     from weightprint.pipeline.verify import gate
+    from weightprint.pipeline.verify.policy import read_policy
 
+    rules = None if policy is None else read_policy(os.fspath(policy))
     session = Session(Store.open(settings), credentials, progress)
     parent = None if base is None else spec_of(base)
-    return gate.verify(session, spec_of(model), parent, expect, exact)
+    return gate.verify(session, spec_of(model), parent, expect, exact, rules)

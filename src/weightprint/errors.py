@@ -9,6 +9,7 @@
     │   ├── SourceChangedError
     │   └── TransientSourceError
     ├── FormatError
+    ├── VerificationError
     └── StoreError
         ├── StoreChangedError
         ├── StoreFullError
@@ -61,6 +62,10 @@ class TransientSourceError(SourceError):
 
 class FormatError(WeightprintError):
     """The bytes are not a whole checkpoint that Weightprint can read."""
+
+
+class VerificationError(WeightprintError):
+    """A model did not pass the gate. Only the `verify-model` flow raises it, to fail its run."""
 
 
 class StoreError(WeightprintError):

@@ -191,18 +191,55 @@ class Claim:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class SkippedTensor:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Failure:
+    """A rule that a model broke: `parent`, `expect`, `exact`, or a key of the policy."""
+
+    rule: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reading:
+    """What the gate read of one model, and what it left."""
+
+    model: str
+    basis: Literal["read", "proven", "stored"]
+    """`proven`: content hashes vouch for an earlier reading. `stored`: the files are gone."""
+    bytes_read: int = 0
+    files: tuple[str, ...] = ()
+    ignored_files: tuple[str, ...] = ()
+    adapter_files: tuple[str, ...] = ()
+    """Of an adapter beside the weights, which a loader would apply."""
+    skipped: tuple[SkippedTensor, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SideFileChange:
+    """A config, a tokenizer, a chat template or a code file that differs from the base's."""
+
+    file: str
+    change: Literal["added", "removed", "changed"]
+    keys: tuple[str, ...] = ()
+    """The top-level keys that differ, in a JSON file."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Verification:
     """Whether a model passed the gate. `pair` has the base as `a`."""
 
     ok: bool
     pair: Pair
     reasons: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class SkippedTensor:
-    name: str
-    reason: str
+    failures: tuple[Failure, ...] = ()
+    read: tuple[Reading, ...] = ()
+    """The base, the model, and then any other that the gate read."""
+    side_files: tuple[SideFileChange, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

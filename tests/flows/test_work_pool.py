@@ -19,7 +19,7 @@ PACKAGES = {
     "flows": "weightprint/flows",
     "tasks": "weightprint/tasks",
 }
-FLOWS = ("index-model", "compare-models", "reindex-catalog")
+FLOWS = ("index-model", "compare-models", "verify-model", "reindex-catalog")
 SETTINGS = ("entrypoint", "description", "tags", "parameters", "parameter_openapi_schema", "paused")
 
 

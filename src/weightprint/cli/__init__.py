@@ -23,6 +23,10 @@ from weightprint.cli import (
 from weightprint.cli.output import BAD_INPUT, Warnings, tell
 from weightprint.errors import WeightprintError, first_error
 
+OUTPUT_CLOSED = 141
+"""What a shell reports for a program that SIGPIPE ended."""
+OUT_OF_MEMORY = "There is too little memory. Free some, or read fewer models at once."
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -75,6 +79,9 @@ def run(arguments: list[str]) -> int:
     try:
         app(arguments, prog_name="weightprint")
     except SystemExit as done:
+        # Typer exits 1 on a closed pipe, which a script would take for a mismatch.
+        if isinstance(done.__context__, BrokenPipeError):
+            return OUTPUT_CLOSED
         return int(done.code or 0)
     except (WeightprintError, OSError) as error:
         tell("Error", error)
@@ -105,7 +112,8 @@ def main() -> int:
     except Exception as error:
         if sys.flags.dev_mode:
             raise
-        tell("Error", _bug_report(error))
+        is_memory = isinstance(first_error(error), MemoryError)
+        tell("Error", OUT_OF_MEMORY if is_memory else _bug_report(error))
         return BAD_INPUT
     finally:
         gc.freeze()

@@ -38,7 +38,7 @@ def emit(result: object, view: Callable[[], "RenderableType"], as_json: bool) ->
     if as_json:
         print(json.dumps(to_json(result), indent=2, allow_nan=False), flush=True)
     elif isinstance(shown := view(), str):
-        print(shown)
+        print(shown, flush=True)
     else:
         _print(shown)
 

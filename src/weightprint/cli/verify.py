@@ -6,6 +6,7 @@ import typer
 
 import weightprint
 from weightprint.cli.output import MISMATCH, MODEL_HELP, JsonFlag, emit, progress_bars
+from weightprint.reports.verification import details, headline
 from weightprint.reports.wording import printable
 from weightprint.results import Kind, Verification
 
@@ -22,19 +23,20 @@ def verify(
     exact: Annotated[
         bool, typer.Option("--exact", help="Read both, and check the rounding of every value.")
     ] = False,
+    policy: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A TOML file of further rules.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Hold a model against its claimed parent. Exits 1 on a mismatch."""
     with progress_bars() as progress:
-        result = weightprint.verify(model, base=base, expect=expect, exact=exact, progress=progress)
+        result = weightprint.verify(
+            model, base=base, expect=expect, exact=exact, policy=policy, progress=progress
+        )
     emit(result, lambda: _view(result), as_json)
     if not result.ok:
         raise typer.Exit(MISMATCH)
 
 
 def _view(result: Verification) -> str:
-    pair = result.pair
-    found = ", ".join(filter(None, (pair.verdict, pair.kind)))
-    headline = f"{'OK' if result.ok else 'FAILED'}: {pair.b} against {pair.a} ({found})"
-    details = dict.fromkeys((*result.reasons, *pair.evidence))
-    return "\n  ".join(map(printable, (headline, *details)))
+    return "\n  ".join(map(printable, (headline(result), *details(result))))

@@ -12,7 +12,7 @@ from functools import cache, lru_cache
 from weightprint.formats import limits
 from weightprint.formats.encodings import DECODERS
 from weightprint.formats.limits import check_limit, quoted
-from weightprint.formats.model import Encoding, Matrix, Skipped, Span, StoredTensor
+from weightprint.formats.model import EMPTY, Encoding, Matrix, Skipped, Span, StoredTensor
 
 INPUT_FIRST_EXPERTS = frozenset({"gpt_oss", "llama4", "llama4_text", "aria", "aria_text"})
 """Model types that stack their experts as [expert, in, out]."""
@@ -63,7 +63,7 @@ def plain_matrices(
 def _why_not_a_weight(tensor: StoredTensor) -> str | None:
     name, shape = tensor.name, tensor.shape
     if not tensor.size:
-        return "zero-size tensor"
+        return EMPTY
     is_square = len(shape) > 1 and shape[-1] == shape[-2]
     is_mask_shaped = is_square and shape[:-2] == (1, 1) and shape[-1] >= SMALLEST_MASK_SIDE
     is_mask_named = name.rpartition(".")[2] in _MASKS or (is_square and _SQUARE_MASKS.search(name))

@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
+EMPTY = "zero-size tensor"
+"""Why a tensor without values is skipped. It is stored in manifests."""
+
 
 @dataclass(frozen=True, slots=True)
 class Span:
@@ -165,6 +168,8 @@ class Checkpoint:
     """Every entry of the headers, chosen or not."""
     tokens: Span | None = None
     """Where a GGUF file keeps its vocabulary."""
+    embedded_config: dict[str, object] = field(default_factory=dict, repr=False)
+    """The header's keys, where a file stands alone and holds its own config and tokenizer."""
 
     @property
     def matrices(self) -> list[Matrix]:

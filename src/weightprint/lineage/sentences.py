@@ -103,6 +103,11 @@ def remarks(found: Alignment, names: tuple[str, str]) -> Iterator[str]:
             yield f"{unread:.1%} of the weights of {name} went unread."
         if count := sum(tensor.nonfinite for tensor in model.tensors.values()):
             yield f"{name} holds {count:,} NaN or Inf values, which count as 0 here."
+    unweighted = (
+        t.name for model in (found.a, found.b) for t in model.skipped if not t.unread_values
+    )
+    if skipped := sorted(set(unweighted).difference(found.added, found.removed)):
+        yield f"Not compared, as they hold no weights: {first_few(skipped)}."
     if replaced := [link.b.name for link in found.replaced]:
         layers = {layer_of(name) for name in replaced} - {right for _, right in found.layers}
         if whole := sorted(layer for layer in layers if layer):

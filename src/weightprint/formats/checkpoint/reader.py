@@ -10,7 +10,7 @@ from typing import Any
 from weightprint.errors import AccessDeniedError, FormatError, first_few
 from weightprint.formats import matrices, metadata
 from weightprint.formats.containers.base import Config, Weights
-from weightprint.formats.model import Adapter, Checkpoint, Hints, Matrix, Shard
+from weightprint.formats.model import EMPTY, Adapter, Checkpoint, Hints, Matrix, Shard
 from weightprint.formats.selection import EVERYTHING, Selection, select
 from weightprint.grouping import grouped
 from weightprint.sources.base import File, Source
@@ -55,6 +55,7 @@ async def read_checkpoint(source: Source, selection: Selection = EVERYTHING) -> 
         ignored_files=layout.ignored,
         stored={name: t for each in networks for name, t in each.contents.tensors.items()},
         tokens=network.weights.tokens,
+        embedded_config=dict(network.config) if network.contents.container.is_standalone else {},
     )
     _check_names(source.location, checkpoint)
     checkpoint = select(source.location, checkpoint, selection)
@@ -75,6 +76,8 @@ async def _read_network(source: Source, component: Component, warnings: list[str
     warnings += weights.warnings
     if lost := [entry.name for entry in weights.skipped if entry.unread_values]:
         warnings.append(f"Skipped weights that cannot be decoded: {first_few(lost)}.")
+    if empty := [entry.name for entry in weights.skipped if entry.reason == EMPTY]:
+        warnings.append(f"These tensors are empty: {first_few(empty)}.")
     weights = replace(weights, skipped=[*contents.skipped, *weights.skipped])
     return _Network(contents, config, weights)
 

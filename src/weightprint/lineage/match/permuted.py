@@ -10,13 +10,15 @@ from weightprint.fingerprint.projection import BINS
 from weightprint.formats.encodings.base import Floats, Indices
 from weightprint.grouping import shared_groups
 from weightprint.lineage import thresholds as th
-from weightprint.lineage.statistics import agreement, directions, gram, unit
+from weightprint.lineage.statistics import agreement, directions, gram, line_distances, unit
 
 from .links import AXES, SEARCH_LIMIT, Link, LinkedTensors, Matching, Piece, spread
 
 CANDIDATES = 3
 SAMPLE_LINES = 32
 SEARCH_CELLS = 1 << 22
+MENDED_SHARE = 0.25
+"""Lines are paired anew if that leaves less than this share of their squared distance."""
 
 
 def match_reordered(matching: Matching) -> None:
@@ -29,6 +31,10 @@ def match_reordered(matching: Matching) -> None:
             )
             if mended and mended.cosine > link.cosine:
                 matching.links[place] = mended
+        elif isinstance(link.a.index, slice) and link.b.index is None:
+            matching.links[place] = _around_insertion(a, b, link)
+        elif isinstance(link.b.index, slice) and link.a.index is None:
+            matching.links[place] = _around_insertion(b, a, link.swapped()).swapped()
 
     free_a, free_b = _free_pieces(matching.linked_a), _free_pieces(matching.linked_b)
     for left, right in shared_groups(free_a, free_b, key=lambda entry: entry[0]):
@@ -41,6 +47,28 @@ def match_reordered(matching: Matching) -> None:
             taken_b = y.name in matching.linked_b and y.count(b) <= x.count(a)
             if not (taken_a or taken_b) and (found := _relink(a, b, x, y)):
                 matching.offer([found])
+
+
+def _around_insertion(a: Fingerprint, b: Fingerprint, link: Link) -> Link:
+    """A link to a run of lines of `a`, mended if `a` has its extra lines inside that run."""
+    whole = replace(link.a, index=None)
+    count, extra = link.b.count(b), whole.count(a) - link.b.count(b)
+    if not 0 < extra < count:  # Otherwise it is one part of a fused tensor.
+        return link
+    pool, wanted = whole.load(a), link.b.load(b)
+    early, late = line_distances(pool[:count], wanted), line_distances(pool[extra:], wanted)
+    gap = int(np.argmin(np.concatenate([[0], np.cumsum(early - late)])))
+    index = np.concatenate([np.arange(gap), np.arange(gap, count) + extra])
+    old = link.a.positions(a)
+    moved = np.flatnonzero(index != old)
+    before, after = (line_distances(pool[at[moved]], wanted[moved]).sum() for at in (old, index))
+    if after < MENDED_SHARE * before:
+        cosine = agreement(pool[index], wanted).cosine
+        link = Link(replace(whole, index=index), link.b, "sketch", cosine)
+    # Lines that were inserted in several places take a search.
+    scattered = _relink(a, b, whole, link.b) if link.cosine < th.SETTLED else None
+    is_better = scattered and 1 - scattered.cosine < MENDED_SHARE * (1 - link.cosine)
+    return scattered if scattered and is_better else link
 
 
 def _free_pieces(linked: LinkedTensors) -> list[tuple[int, Piece]]:

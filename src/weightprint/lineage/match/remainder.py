@@ -90,7 +90,8 @@ def _link_namesakes(matching: Matching, x: TensorSummary, y: TensorSummary) -> N
     elif x.is_vector and y.is_vector and role_of(y.name).projection == "head":
         common = slice(min(x.columns, y.columns))
         left, right = Piece(x.name, "columns", common), Piece(y.name, "columns", common)
-        if any(link.a.index == common for link in matching.links if link.basis == "sketch"):
+        cuts = (link.a.index for link in matching.links if link.basis == "sketch")
+        if any(isinstance(cut, slice) and cut == common for cut in cuts):
             matching.add(Link(left, right, "name", 0.0))
 
 

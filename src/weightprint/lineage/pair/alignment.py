@@ -13,6 +13,7 @@ from weightprint.lineage.match.layers import Extras, Layer, extra_layers, layer_
 from weightprint.lineage.match.links import Link, Matching, Piece
 from weightprint.lineage.match.norms import has_rescaled_norms, has_shuffled_norms, match_profiles
 from weightprint.lineage.match.permuted import match_reordered
+from weightprint.lineage.match.places import is_rearranged
 from weightprint.lineage.match.remainder import match_the_rest
 from weightprint.lineage.statistics import is_testable
 from weightprint.results import Change
@@ -61,8 +62,8 @@ class Alignment:
             for link in matching.links
         )
         match_the_rest(matching, layers, disguised)
-        # A tensor that the other side did not read may well be there.
-        skipped_a, skipped_b = ({tensor.name for tensor in model.skipped} for model in (a, b))
+        # A tensor that the other side did not read may well be there. An emptied one is not.
+        skipped_a, skipped_b = ({t.name for t in x.skipped if t.unread_values} for x in (a, b))
         return cls(
             a,
             b,
@@ -141,18 +142,8 @@ class Alignment:
 
     @cached_property
     def is_rearranged(self) -> bool:
-        """Whether tensors were swapped, or square ones transposed, under names that stayed."""
-        turned = [self.b.tensors[x.b.name] for x in self.links if x.a.axis != x.b.axis]
-        turned = [tensor for tensor in turned if not tensor.is_vector]
-        in_place = turned and all(t.rows == t.columns and t.name in self.a.tensors for t in turned)
-        return bool(in_place) or any(
-            link.a.name in self.b.tensors
-            and link.b.name in self.a.tensors
-            and role_of(link.b.name).projection != "other"
-            and self.a.tensors[link.b.name].hash != self.b.tensors[link.b.name].hash
-            for link in self.links
-            if link.a.name != link.b.name and link.is_plain
-        )
+        """Whether tensors were swapped or transposed, under names or roles that stayed."""
+        return is_rearranged(self.a, self.b, self.links)
 
     def _hides_permutation(self) -> bool:
         unplaced = [

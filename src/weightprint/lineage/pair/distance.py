@@ -20,6 +20,8 @@ State = Literal["equal", "rounded", "requantized", "changed"]
 
 SMALLEST_STEP = 2**-23
 """F16's subnormal step, and what is lost where a converter adds 1 to a gain in float32."""
+UNLIKE_NORMS = 1.1
+"""Beyond this ratio, the error in a sketch of the difference would swamp the angle."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +125,9 @@ def _measure_matrices(a: Fingerprint, b: Fingerprint, link: Link) -> Measure:
     squared_distance = sum(float(each.sum()) for each in by_line) / len(views)
     cells = BINS * sum(map(len, by_line))
     squared_norm_a, squared_norm_b = (float(squared(side.norms).sum()) for side in (left, right))
+    smaller, larger = sorted((squared_norm_a, squared_norm_b))
+    if larger > UNLIKE_NORMS**2 * smaller > 0:
+        squared_distance = _distance_by_angle(views, squared_norm_a, squared_norm_b)
 
     noise_a, noise_b = float(squared(left.noise).sum()), float(squared(right.noise).sum())
     # The relative standard error comes from the number of sums, and from heavy tails.
@@ -151,6 +156,18 @@ def _measure_matrices(a: Fingerprint, b: Fingerprint, link: Link) -> Measure:
     rows_changed = changed if "rows" in (link.a.axis, link.b.axis) else None
     sizes = squared_norm_a, squared_norm_b, squared_distance
     return Measure(link, state, *sizes, len(right), rows_changed, noise_a + noise_b, allowed, best)
+
+
+def _distance_by_angle(
+    views: list[tuple[Lines, Lines]], squared_norm_a: float, squared_norm_b: float
+) -> float:
+    """‖B − A‖² = (‖B‖ − ‖A‖)² + ‖A‖·‖B‖·‖B/‖B‖ − A/‖A‖‖².
+
+    The norms are exact, so only the last factor is estimated from the sketches.
+    """
+    norm_a, norm_b = math.sqrt(squared_norm_a), math.sqrt(squared_norm_b)
+    chords = (squared(b.sketches / norm_b - a.sketches / norm_a).sum() for a, b in views)
+    return (norm_b - norm_a) ** 2 + norm_a * norm_b * float(sum(chords)) / len(views)
 
 
 def _are_floats(x: TensorSummary, y: TensorSummary) -> bool:

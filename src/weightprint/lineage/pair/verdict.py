@@ -20,7 +20,11 @@ from weightprint.lineage.statistics import (
 from .alignment import Alignment
 
 COARSEST_FLOAT_STEP = 2**-8
-"""BF16's: what could hide where only vectors were rounded."""
+"""The largest relative error of a cast to BF16, the coarsest of the 16-bit floats.
+
+It is given as the smallest visible change when no matrix has a margin of its own to give: when
+every matrix is equal, and only vectors were rounded.
+"""
 
 
 def count_matches(matching: Matching) -> Matches:

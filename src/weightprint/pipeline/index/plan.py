@@ -6,6 +6,7 @@ from dataclasses import replace
 from anyio.to_thread import run_sync
 
 from weightprint.base17.write import shard_outputs
+from weightprint.errors import FormatError, first_few
 from weightprint.fingerprint.storage import manifest
 from weightprint.formats.checkpoint.reader import read_checkpoint
 from weightprint.formats.checkpoint.vocabulary import read_tokens
@@ -30,6 +31,7 @@ async def plan_source(
         request.include, request.exclude, request.require, request.max_tensor_bytes
     )
     checkpoint = await read_checkpoint(source, selection)
+    _refuse_if_weightless(source, checkpoint, request)
     adapter = await plan_adapter(store, source, checkpoint, request, index_base)
     tokens = await read_tokens(source, checkpoint)
     stamps = {}
@@ -60,6 +62,20 @@ async def plan_source(
         )
 
     return await run_sync(write)
+
+
+def _refuse_if_weightless(source: Source, checkpoint: Checkpoint, request: IndexRequest) -> None:
+    """Weights that cannot be decoded are recorded as unread, but give no shard to hash a file."""
+    if checkpoint.shards:
+        return
+    if not any(entry.unread_values for entry in checkpoint.skipped):
+        names = first_few(f"{entry.name} ({entry.reason})" for entry in checkpoint.skipped)
+        raise FormatError(f"{source.location} holds no weights, only {names}.")
+    if request.sha256:
+        raise FormatError(
+            f"{source.location}: none of its weights can be decoded, so it is not hashed. "
+            "Index it without --sha256 to record it as unread."
+        )
 
 
 def _files_of(shard: Shard) -> list[str]:

@@ -6,6 +6,7 @@ finished stay in the store, and the next run does not read them again.
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 
 from weightprint.concurrency import map_at_once
 from weightprint.errors import FormatError, as_one
@@ -74,10 +75,18 @@ async def index_model(
     credentials: Credentials | None = None,
     progress: Progress | None = None,
     dependents: tuple[str, ...] = (),
+    *,
+    fresh: bool = False,
 ) -> Model:
-    """All three steps in this process. `pipeline.relatives.record_lineage` comes next."""
+    """All three steps in this process. `pipeline.relatives.record_lineage` comes next.
+
+    Args:
+        fresh: Reuse a shard's earlier result only where a content hash proves that it holds.
+    """
     async with opened(store, request.source, credentials) as source:
         plan = await plan_opened(store, source, request, credentials, dependents)
+        if fresh and not _is_content_addressed(source):
+            plan = replace(plan, shards=tuple(replace(s, reread=True) for s in plan.shards))
         on_bytes = progress(plan.name, plan.total_bytes) if progress else ignore_bytes
 
         async def read(shard: ShardRef) -> ShardResult:
@@ -89,6 +98,11 @@ async def index_model(
     for warning in model.warnings:
         log.warning("%s: %s", model.name, warning)
     return model
+
+
+def _is_content_addressed(source: Source) -> bool:
+    """The Hub knows a file by its content. A ctime or a server's ETag can outlast a change."""
+    return source.location.startswith("hf://") and not source.is_local
 
 
 async def plan_opened(

@@ -1,0 +1,127 @@
+import json
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import weightprint
+from tests.support import command
+from tests.support.command import document, refusal
+from tests.support.models import llama, save, tuned
+from tests.support.servers import HubServer
+
+BASE = llama(layers=1)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "base", BASE, config={"rope_theta": 1})
+
+
+def card(parent):
+    return f"---\nbase_model: {parent}\n---\n"
+
+
+def broken(model, base=None, **rules):
+    """The rules that a model breaks."""
+    Path("policy.toml").write_text("".join(f"{k} = {json.dumps(v)}\n" for k, v in rules.items()))
+    result = weightprint.verify(model, base=base, policy="policy.toml")
+    assert result.ok == (not result.failures)
+    return [failure.rule for failure in result.failures]
+
+
+@pytest.mark.parametrize(
+    ("rule", "kept", "failed"),
+    [
+        ("allowed_bases", ["./other", "./base"], ["./other"]),
+        ("allowed_bases", ["base"], ["child"]),
+        ("denied_bases", ["./other"], ["./base"]),
+        ("denied_bases", [], ["./absent"]),
+        ("claim_confirmed", False, True),
+        ("max_drift", 0.1, 0.01),
+        ("nothing_unread", False, True),
+        ("side_files_unchanged", False, True),
+    ],
+)
+def test_a_failure_names_its_rule(rule, kept, failed):
+    child = save(Path("child"), tuned(BASE), config={"rope_theta": 2})
+    (child / "pytorch_model.bin").write_bytes(b"a copy")
+    save(Path("other"), llama(7, layers=1))
+    assert broken(child, "./base", **{rule: kept}) == []
+    assert broken(child, "./base", **{rule: failed}) == [rule]
+
+
+def test_an_honest_tune_keeps_every_rule():
+    buffers = {"position_ids": np.arange(8)}
+    weightprint.index(save(Path("base"), BASE | buffers), name="org/base")
+    child = save(
+        Path("child"), tuned(BASE) | buffers, config={"rope_theta": 1}, card=card("org/base")
+    )
+    switches = dict.fromkeys(("claim_confirmed", "nothing_unread", "side_files_unchanged"), True)
+    assert broken(child, allowed_bases=["org/base"], max_drift=0.1, **switches) == []
+
+
+def test_a_base_counts_anywhere_in_the_ancestry():
+    parent = save(Path("parent"), tuned(BASE), card=card("base"))
+    child = save(Path("child"), tuned(tuned(BASE), 0.02, seed=2), card=card("parent"))
+    weightprint.index("./base", parent)
+    assert broken(child, allowed_bases=["base"]) == []
+    assert broken(child, denied_bases=["base"]) == ["denied_bases"]
+
+
+def test_no_claim_gets_a_model_past_a_denied_base():
+    decoy = save(Path("decoy"), tuned(BASE, 0.01))
+    child = save(Path("child"), tuned(tuned(BASE, 0.01), seed=2), card=card("decoy"))
+    weightprint.index("./base", decoy, child)
+    weightprint.declare("base", parents=["child"])
+    assert "denied_bases" in broken(child, denied_bases=["base"])
+    weightprint.declare("child", root=True)
+    assert "denied_bases" in broken(child, denied_bases=["base"])
+
+
+def test_a_denied_model_that_came_later_is_no_ancestor():
+    child = llama(layers=1, dtype=np.float32)
+    save(Path("base"), tuned(child, 0.01))
+    save(Path("rounded"), {name: tensor.astype(np.float16) for name, tensor in child.items()})
+    assert "denied_bases" not in broken(
+        save(Path("child"), child), "./base", denied_bases=["./rounded"]
+    )
+
+
+def test_naming_a_sibling_does_not_make_it_an_allowed_base():
+    weightprint.index("./base", save(Path("sibling"), tuned(BASE, seed=2)))
+    child = save(Path("child"), tuned(BASE), card=card("sibling"))
+    assert "allowed_bases" in broken(child, "./base", allowed_bases=["sibling"])
+
+
+def test_drift_over_part_of_the_weights_is_not_within_a_limit():
+    child = save(Path("child"), BASE | {"extra.qweight": np.ones((8, 8), np.int32)})
+    assert broken(child, "./base", max_drift=1) == ["max_drift"]
+
+
+@pytest.mark.parametrize(
+    "text", ["max_drfit = 1", "max_drift = nan", 'denied_bases = "x"', "", "[", "[rules]"]
+)
+def test_a_faulty_policy_is_an_error(text):
+    Path("policy.toml").write_text(text)
+    assert "policy.toml" in refusal("verify", "./base", "--policy", "policy.toml")
+
+
+def test_the_job_in_the_manual_is_a_working_gate(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/gate.md").read_text("utf-8")
+    Path("policy.toml").write_text(policy := re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
+    arguments = shlex.split(re.search(r"run: weightprint (verify [^>|\n]*)", page)[1])
+    allowed, denied = re.findall(r'_bases = \["(.*)"\]', policy)
+    (tmp_path / "hub").mkdir()
+    with HubServer(tmp_path / "hub") as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        for seed, name in enumerate((allowed, denied)):
+            hub.publish(name, save(hub.folder / f"draft{seed}", llama(seed, layers=1)), "main")
+        save(Path("model"), tuned(BASE), card=card(allowed))
+        assert document(*arguments)["ok"]
+        save(Path("model"), tuned(llama(1, layers=1)), card=card(allowed))
+        outcome = command.weightprint(*(word for word in arguments if word != "--json"))
+    assert (outcome.code, "[denied_bases]" in outcome.out) == (1, True)
