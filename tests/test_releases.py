@@ -67,6 +67,12 @@ def test_a_released_store_opens_whole(archive, home, tmp_path):
     assert kinds[frozenset(("new", "tune"))] == "modified"
 
 
+def test_a_stored_declaration_is_kept(home):
+    shutil.unpack_archive(DATA / "store-2.zip", home)
+    [claim] = document("lineage")["claims"]
+    assert (claim["model"], claim["parent"], claim["origin"]) == ("tune", "base", "user")
+
+
 if __name__ == "__main__":
     lines = {*RECORD.read_text().splitlines(), *interface()}
     RECORD.write_text("".join(f"{line}\n" for line in sorted(lines)))
