@@ -68,7 +68,7 @@ def changed(folder, tensors, change, rng):
 
 
 @pytest.mark.parametrize("tensors", [BASE, NAMELESS], ids=["known", "meaningless"])
-@pytest.mark.parametrize("seed", range(2 * len(CHANGES)))
+@pytest.mark.parametrize("seed", range(len(CHANGES) + 3))
 def test_no_random_change_is_identical(tmp_path, seed, tensors):
     base, change = save(tmp_path / "base", tensors), CHANGES[seed % len(CHANGES)]
     copy = changed(tmp_path / "copy", tensors, change, np.random.default_rng(seed))

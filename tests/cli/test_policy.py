@@ -97,6 +97,16 @@ def test_naming_a_sibling_does_not_make_it_an_allowed_base():
     assert "allowed_bases" in broken(child, "./base", allowed_bases=["sibling"])
 
 
+def test_a_folder_cannot_pass_for_an_allowed_base_by_its_name(tmp_path, monkeypatch):
+    save(Path("child/gpt2"), BASE)
+    child = save(Path("child"), tuned(BASE), card=card("./child/gpt2"))
+    (tmp_path / "hub").mkdir()
+    with HubServer(tmp_path / "hub") as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        hub.publish("openai-community/gpt2", save(hub.folder / "draft", llama(7, layers=1)), "main")
+        assert broken(child, allowed_bases=["hf://openai-community/gpt2"]) == ["allowed_bases"]
+
+
 def test_drift_over_part_of_the_weights_is_not_within_a_limit():
     child = save(Path("child"), BASE | {"extra.qweight": np.ones((8, 8), np.int32)})
     assert broken(child, "./base", max_drift=1) == ["max_drift"]
@@ -114,7 +124,7 @@ def test_the_job_in_the_manual_is_a_working_gate(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/gate.md").read_text("utf-8")
     Path("policy.toml").write_text(policy := re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
     arguments = shlex.split(re.search(r"run: weightprint (verify [^>|\n]*)", page)[1])
-    allowed, denied = re.findall(r'_bases = \["(.*)"\]', policy)
+    allowed, denied = re.findall(r'_bases = \["hf://(.*)"\]', policy)
     (tmp_path / "hub").mkdir()
     with HubServer(tmp_path / "hub") as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)

@@ -33,15 +33,17 @@ class NamedBases:
         cls, policy: Policy, subjects: Subjects, model: str, parents: Sequence[str]
     ) -> "NamedBases":
         def read(base: str) -> str | None:
+            # Not matched loosely, as on a card: a folder of the same name is not the base.
             try:
-                return subjects.read(subjects.catalogued(base) or base).name
+                return subjects.read(base).name
             except (SourceNotFoundError, AccessDeniedError) as error:
                 log.warning("A base in the policy cannot be read: %s", error)
                 return None
 
         # If a parent is itself on the list, the rest of a long list need not be read.
         listed = policy.allowed_bases or ()
-        wanted = [base for base in listed if subjects.catalogued(base) in parents] or listed
+        likely = [base for base in listed if subjects.catalogued(base) in parents]
+        wanted = [base for base in likely if read(base) in parents] or listed
         denied = {base: read(base) for base in policy.denied_bases}
         return cls(
             # A model cannot allow itself by taking the name of an allowed base.

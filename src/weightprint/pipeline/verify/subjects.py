@@ -37,7 +37,7 @@ class Subjects:
         self._started: set[str] = set()
 
     def catalogued(self, spelling: str, other_than: str = "") -> str | None:
-        """The name of the model that a card or a policy means."""
+        """The name of the model that a card would mean by this."""
         return NameResolver(self.store.catalogue.entries()).find(spelling, other_than)
 
     def read(self, model: str) -> Subject:
