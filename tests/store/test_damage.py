@@ -116,6 +116,11 @@ def test_a_version_that_lost_its_name_is_given_it_back(whole, home):
     assert document("lineage") == whole.lineage
 
 
+def test_a_flag_that_is_still_true_changes_nothing(whole, home):
+    sql(home, "UPDATE weightprint_versions SET current = 5 WHERE current")
+    assert document("lineage") == whole.lineage
+
+
 def test_nothing_is_stored_from_a_damaged_part(whole, home):
     before = sql(home, "SELECT * FROM weightprint_pairs")
     flip_a_bit(part := file_of(home, "part"))

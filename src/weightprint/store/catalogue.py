@@ -17,7 +17,7 @@ from weightprint.store import gc, naming, relatives, rows
 from weightprint.store.database import Database, batches
 from weightprint.store.naming import NameRequest
 from weightprint.store.records import CatalogueEntry, IndexOptions, Version, dump, load
-from weightprint.store.tables import declarations, models, versions
+from weightprint.store.tables import IS_CURRENT, declarations, models, versions
 
 _HAS_MODEL = exists().where(models.c.name == versions.c.name)
 _HAS_VERSION = exists().where(versions.c.name == models.c.name)
@@ -81,7 +81,7 @@ class Catalogue:
 
     def unfinished(self) -> Survey:
         """The current versions whose relatives have yet to be found."""
-        is_done = versions.c.current, versions.c.lineage_version >= LINEAGE_VERSION
+        is_done = IS_CURRENT, versions.c.lineage_version >= LINEAGE_VERSION
         query = select(models.c.name).union(select(versions.c.name)).subquery().select()
         with self._database.read() as connection:
             names = connection.scalars(query.except_(select(versions.c.name).where(*is_done)))
@@ -208,7 +208,7 @@ def _survey(
     found: list[Version] = []
     expected: dict[str, int] = {}
     for batch in [None] if names is None else batches(filter(naming.is_storable, names)):
-        wanted: list[ColumnElement[bool]] = [] if all_versions else [versions.c.current]
+        wanted: list[ColumnElement[bool]] = [] if all_versions else [IS_CURRENT]
         counts = select(models.c.name, models.c.version_count)
         if batch is not None:
             wanted.append(versions.c.name.in_(batch))
@@ -329,7 +329,7 @@ def _labelled(connection: Connection, label: str) -> list[RowMapping]:
         if found or rows.read(connection, models, models.c.name == label):
             return found
         name, number = naming.split_version(label) or (label, 0)
-        is_it = versions.c.name == name, versions.c.number == number, ~versions.c.current
+        is_it = versions.c.name == name, versions.c.number == number, ~IS_CURRENT
         if found := rows.read(connection, versions, *is_it):
             return found
     raise UsageError(
@@ -352,7 +352,7 @@ def _refresh(
     model = replace(model, version=last.model.version, indexed_at=last.model.indexed_at)
     if manifest == last.manifest and not model.sha256:
         model = replace(model, sha256=last.model.sha256)
-    changes = {"current": True, "manifest": manifest, "summary": dump(model).decode()}
+    changes = {"manifest": manifest, "summary": dump(model).decode()}
     rows.update(connection, versions, versions.c.key == last.key, **changes)
     if force or manifest != last.manifest:
         relatives.outdate(connection, last.key)

@@ -15,7 +15,7 @@ from weightprint.results import Pair
 from weightprint.store import rows
 from weightprint.store.database import Database, batches
 from weightprint.store.records import Version, dump, load
-from weightprint.store.tables import models, pairs, signatures, versions
+from weightprint.store.tables import IS_CURRENT, models, pairs, signatures, versions
 
 UNKNOWN = 0
 """In place of a lineage version: not worked out yet."""
@@ -176,7 +176,7 @@ def _includes(keys: Sequence[int] | Select[int]) -> ColumnElement[bool]:
 def _stands(connection: Connection, version: Version) -> bool:
     """False once it was removed, or replaced by a run that will compare it again."""
     same = versions.c.key == version.key, versions.c.manifest == version.manifest
-    return bool(connection.scalar(select(exists().where(*same, versions.c.current))))
+    return bool(connection.scalar(select(exists().where(*same, IS_CURRENT))))
 
 
 def _store(connection: Connection, finding: Finding) -> None:

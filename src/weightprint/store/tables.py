@@ -69,6 +69,9 @@ versions = sa.Table(
     sqlite_autoincrement=True,
 )
 
+# In SQLite the column can hold any number, and Python reads all but 0 as true.
+IS_CURRENT = versions.c.current != sa.false()
+
 # Of current versions only.
 signatures = sa.Table(
     "weightprint_signatures",
