@@ -164,6 +164,7 @@ def test_a_damaged_declaration_has_to_be_made_again(whole, home, harm):
 def test_a_damaged_entry_is_not_used_to_read_its_source(whole, home, column):
     sql(home, f"UPDATE weightprint_models SET {column} = {column} || ' ' WHERE name = 'tune'")
     assert "tune" in faulty()
+    assert "The entry of tune" in refusal("verify", "tune")
     document("index", whole.top / "tune")
     assert document("check")["ok"]
     assert document("lineage") == whole.lineage

@@ -9,7 +9,7 @@ from typing import cast
 
 from sqlalchemy import ColumnElement, Connection, RowMapping, exists, func, select
 
-from weightprint.errors import DamagedStoreError, StoreFullError, UsageError
+from weightprint.errors import DamagedStoreError, StoreChangedError, StoreFullError, UsageError
 from weightprint.lineage import LINEAGE_VERSION
 from weightprint.results import Model
 from weightprint.sources.spec import public_form
@@ -50,6 +50,13 @@ class Catalogue:
         """Every name with its source and options, or those of one source."""
         with self._database.read() as connection:
             return _entries(connection, sources=None if source is None else [source])
+
+    def entry(self, name: str) -> CatalogueEntry:
+        """That of a model which was in the catalogue a moment ago."""
+        with self._database.read() as connection:
+            for entry in _entries(connection, name=name):
+                return entry
+        raise StoreChangedError.of(name)
 
     def survey(self, names: Collection[str] | None = None, *, all_versions: bool = False) -> Survey:
         """The current versions, or all, of every model or of those among `names` that exist."""

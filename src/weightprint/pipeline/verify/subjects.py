@@ -54,8 +54,7 @@ class Subjects:
         version = self.store.version(name)
         model = version.model
         if version.current and wait_for(lambda: self._exists(model.source)):
-            entries = self.store.catalogue.entries(model.source)
-            entry = next(entry for entry in entries if entry.name == model.name)
+            entry = self.store.catalogue.entry(model.name)
             return self._read_source(IndexRequest.recheck(entry))
         log.warning("%s is judged by its fingerprint of %s.", name, model.indexed_at)
         reading = Reading(model=name, basis="stored", skipped=model.skipped)
