@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-VOCABULARY, HIDDEN, NEURONS, LAYERS, BATCH = 256, 128, 256, 4, 48
+VOCABULARY, HIDDEN, NEURONS, LAYERS, BATCH = 256, 128, 256, 6, 4
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 BLOCKS = [
     (f"model.layers.{layer}.mlp.up_proj.weight", f"model.layers.{layer}.mlp.down_proj.weight")
@@ -89,4 +89,5 @@ def pretrained(seed=0):
     for up, down in BLOCKS:
         shapes |= {up: (NEURONS, HIDDEN), down: (HIDDEN, NEURONS)}
     fresh = {name: rng.normal(0, 0.06, shape) for name, shape in shapes.items()}
-    return trained(fresh, task=0, steps=100, rate=3e-3, seed=seed)
+    fresh[EMBEDDING] *= 15
+    return trained(fresh, task=0, steps=60, rate=2e-3, seed=seed)

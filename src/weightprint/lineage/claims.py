@@ -29,7 +29,9 @@ def declare_edges(
             continue
         if (edge := edges.get(parent)) and edge.basis == "measured":
             found.parents[each.model] = edges | {parent: replace(edge, basis="both")}
-        elif each.model not in roots and _may_add(found, each, known):
+            continue
+        each = replace(each, model=_top_below(found, each)) if edges else each
+        if each.model not in roots and _may_add(found, each, known):
             reason = f"{SAYS[each.origin]}, and the weights allow that."
             found.parents[each.model] = {}
             found.add(
@@ -145,6 +147,9 @@ def _doubt(found: Ancestry, claimed: Assertion, others: Sequence[Assertion]) -> 
     """Why a relative that the tree does not show above a model is probably not its parent."""
     model, parent = claimed.model, claimed.parent
     if shown := [name for name, edge in found.edges_into(model).items() if edge.direct]:
+        top = _top_below(found, claimed)
+        if top != model and not _doubt(found, replace(claimed, model=top), others):
+            return None
         return f"They are related, but the weights point to {' and '.join(shown)} as the parent."
     pair = found.pair(parent, model)
     ends = {found.original(parent), found.original(model)}
@@ -156,6 +161,22 @@ def _doubt(found: Ancestry, claimed: Assertion, others: Sequence[Assertion]) -> 
     if nearer := _nearer_relative(found, pair, others):
         return f"They are related, but {nearer} is nearer."
     return None
+
+
+def _top_below(found: Ancestry, claimed: Assertion) -> str:
+    """The model's oldest sure ancestor, if the claimed parent looks older still; else the model.
+
+    A card names the base of a whole run, whose first checkpoint may be too near to show that.
+    """
+    top, parent = claimed.model, claimed.parent
+    while len(edges := list(found.edges_into(top).values())) == 1 and edges[0].direct:
+        top = edges[0].parent
+    fork = found.pair(parent, claimed.model).fork
+    looks_older = fork and fork.position < th.PARENT_POSITION and fork.decayed != "a"
+    is_open = not (found.edges_into(top) or found.descends(parent, top) or parent == top)
+    if looks_older and is_open and not _looks_later(found, found.pair(parent, top)):
+        return top
+    return claimed.model
 
 
 def _nearer_relative(found: Ancestry, claimed: Pair, others: Sequence[Assertion]) -> str | None:

@@ -145,6 +145,8 @@ QUANTIZED_SHARE = 0.1
 """The share of the squared distance that quantization may cause. Its noise looks like training."""
 PARENT_POSITION = 0.25
 """The largest fork position of an ancestor. Fine-tunes give −0.3 to 0.2."""
+NEAR_PARENT = 0.1
+"""In a family whose paths part at the ancestor, one standard error more is allowed, up to this."""
 SIDE_Z = 2.8
 """Standard errors between a position and 1/2, the position of siblings that moved as far."""
 REVERSAL_Z = 3.6
@@ -181,6 +183,9 @@ LONGEST_REACH = 12
 """Beside a change this many times longer, that cosine alone accounts for a third of a short one."""
 ORTHOGONAL = 0.06
 """Two branches with a smaller cosine part at the model itself."""
+STAND_IN = 0.02
+"""The share of a direct edge's squared length that an unseen parent could account for. So a
+relative that moved under a seventh as far as the child can still pass for its parent."""
 OPPOSED = -0.12
 """Two branches with a lower cosine lie on a line through the model: one is not its child."""
 STRAIGHT = -0.6

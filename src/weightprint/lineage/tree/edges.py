@@ -130,6 +130,8 @@ class Tree:
         angle = self._angle(older, parent, child)
         step = math.sqrt(self._distance(parent, child) / self._distance(older, parent))
         lacking = min(th.LEAST_MISSING + th.COSINE_ERROR * step, th.MISSING_SHARE)
+        if not self._pair_of(parent, child).fork:  # Two ways of pruning remove much the same.
+            lacking = th.ORTHOGONAL
         if angle.along_first > lacking or self._is_average(parent, child):
             return None
         # The angle gives the fork too, and the better the longer the child's own step is.
@@ -162,11 +164,15 @@ class Tree:
         fork = self._pair_of(merge, child).fork
         if not fork or rules.side_of(fork) != "a":
             return None
-        # A merge that drops some of the parents' changes at random is, on average, the linear one.
-        if self._sample.reverted_share(self._root, merge, child) > th.REVERTED_SHARE:
-            return None
         angles = (self._angle(older, merge, child) for older in self._outgroups(merge))
-        return fork if all(abs(a.along_first) < th.MISSING_SHARE for a in angles) else None
+        if any(abs(angle.along_first) > th.MISSING_SHARE for angle in angles):
+            return None
+        # A merge that drops some of the parents' changes at random is, on average, the linear one.
+        reverted = self._sample.reverted_share(self._root, merge, child)
+        if reverted is not None and reverted < th.REVERTED_SHARE:
+            return fork
+        self._unsure.add(child)
+        return None
 
     def _continues_at(self, parent: str, child: str) -> bool:
         return parent in self._parents and self.continues(self._parents[parent], parent, child)
@@ -209,6 +215,12 @@ class Tree:
     def _has_witness(self, name: str) -> bool:
         """Whether a sibling's path parts from this one's at their parent itself."""
         return any(abs(cosine) < th.ORTHOGONAL for cosine in self._cosines(name).values())
+
+    def _parts_at_root(self, name: str) -> bool:
+        """The same, and within a small share of this path's own length, however long the other."""
+        witnesses = (n for n, cosine in self._cosines(name).items() if abs(cosine) < th.ORTHOGONAL)
+        shares = (self._angle(name, self._root, other).along_first for other in witnesses)
+        return any(abs(share) < th.STAND_IN for share in shares)
 
     # Keeping edges
 
@@ -261,9 +273,10 @@ class Tree:
         if rules.side_of(line) == "a":
             return True
         # On a path between two relatives, it is enough that the edge does not run the other way.
-        allowance = line.error if line.decayed == "b" else 0
+        allowance = line.error if line.decayed == "b" else min(line.error, th.NEAR_PARENT)
         is_near = line.position - allowance < th.PARENT_POSITION
-        return is_near and rules.rules_out_b(line) and self._has_witness(name)
+        is_on_path = self._has_witness(name) or self._run_end(name) != name
+        return is_near and rules.rules_out_b(line) and is_on_path
 
     @cached_property
     def _root_is_mid_run(self) -> bool:
@@ -284,7 +297,8 @@ class Tree:
                 f"(the fork is at {line.position:.2f} ± {line.error:.2f})."
             )
         # A checkpoint from the start of a run stands very near to the model that the run began at.
-        is_sure = self._has_witness(name) and not self._root_is_mid_run
+        is_sure = self._parts_at_root(name) and not self._root_is_mid_run
+        is_sure &= line.position < th.PARENT_POSITION or line.decayed == "b"
         return Edge(
             parent=self._root,
             child=name,

@@ -117,8 +117,11 @@ class FamilySample:
         medians = (float(np.median(values or 0)) for values in (cosines, firsts, seconds))
         return Angle(*medians, _scatter(np.array(cosines), np.array(heights)))
 
-    def reverted_share(self, older: str, parent: str, child: str) -> float:
-        """Of the vector values that `parent` changed, how many are exactly `older`'s in `child`."""
+    def reverted_share(self, older: str, parent: str, child: str) -> float | None:
+        """Of the vector values that `parent` changed, how many are exactly `older`'s in `child`.
+
+        None if it changed too few to tell.
+        """
         models, changed, reverted = [self._load(name) for name in (older, parent, child)], 0, 0
         for name, tensor in models[1].tensors.items():
             shapes = {each.tensors[name].shape if name in each.tensors else None for each in models}
@@ -128,7 +131,7 @@ class FamilySample:
                 moved = np.abs(middle - old) > 3 * step
                 changed += int(moved.sum())
                 reverted += int((moved & (new == old)).sum())
-        return reverted / changed if changed >= th.REVERTED_OF else 0.0
+        return reverted / changed if changed >= th.REVERTED_OF else None
 
 
 def _typical(values: Doubles) -> float:
