@@ -68,6 +68,19 @@ def test_a_false_claim_is_an_event_whichever_model_comes_last(api, tmp_path, las
     assert event["payload"]["parent"] == "org/parent"
 
 
+def test_declared_parents_are_indexed_first_and_judged(api, tmp_path):
+    base = save(tmp_path / "base", llama())
+    index(save(tmp_path / "one", tuned(llama(), 0.08)), parents=str(base))
+    index(
+        save(tmp_path / "two", tuned(llama(), 0.08, seed=2)), name="declared-two", parents=["one"]
+    )
+
+    tree = weightprint.get_lineage().tree
+    assert {edge.child: edge.basis for edge in tree} == {"one": "both", "declared-two": "measured"}
+    (event,) = api.events("weightprint.claim.doubtful", "declared-two")
+    assert (event["payload"]["parent"], event["payload"]["origin"]) == ("one", "user")
+
+
 def test_a_bad_shard_fails_alone_and_is_not_retried(api, tmp_path):
     tensors = llama()
     tensors["model.embed_tokens.weight"][3, 5] = float("nan")

@@ -114,8 +114,8 @@ class FamilySample:
             seconds += [uv / vv] if vv else []
             cosines += [uv / math.sqrt(uu * vv)] if uu and vv else []
             heights += [len(u)] if uu and vv else []
-        medians = (float(np.median(values or 0)) for values in (cosines, firsts, seconds))
-        return Angle(*medians, _scatter(np.array(cosines), np.array(heights)))
+        cosine, of_u, of_v = (float(np.median(each or 0)) for each in (cosines, firsts, seconds))
+        return Angle(cosine, of_u, of_v, _scatter(np.array(cosines), np.array(heights)))
 
     def reverted_share(self, older: str, parent: str, child: str) -> float | None:
         """Of the vector values that `parent` changed, how many are exactly `older`'s in `child`.
