@@ -5,9 +5,10 @@ The libraries need an environment of their own, with PyTorch for the CPU:
     pip install torch transformers psutil loguru accelerate peft bitsandbytes compressed-tensors
     pip install --no-deps autoawq auto-gptq gptqmodel
     pip install logbar pypcre device-smi threadpoolctl tokenicer defuser pillow datasets torchao
+    pip install --no-deps mlx mlx-cpu mlx-lm optimum-quanto comfy-kitchen nvidia-modelopt
     python -m benchmarks.decoders --python THAT/bin/python
 
-The packed files come without a config, so this also tests that each layout is recognised.
+Only MLX's files come with a config, so this also tests that each layout is recognised.
 """
 
 import argparse
@@ -37,7 +38,8 @@ def check_packed(work: Path, case: str, settings: weightprint.Settings) -> tuple
         errors = {}
         for name, tensor in theirs.tensors.items():
             values = ours.tensor(name)
-            agrees &= np.allclose(values, theirs.tensor(name), TOLERANCES[tensor.dtype], 1e-8)
+            floor = 1e-6 * values.std()  # Undoing a rotation sums values that may cancel.
+            agrees &= np.allclose(values, theirs.tensor(name), TOLERANCES[tensor.dtype], floor)
             errors[name] = np.linalg.norm(values - original.tensor(name))
     weightprint.index(stored, name=case, settings=settings)
     tensors = Store.open(settings).fingerprint(case).tensors

@@ -15,6 +15,7 @@ import types
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -153,7 +154,98 @@ def gpt_oss_mxfp4(linear):
     return {"weight.blocks": blocks, "weight.scales": scales}, values[0].T
 
 
+def mlx(linear, **scheme):
+    import mlx.core as mx
+
+    weight = mx.array(linear.weight.float().numpy()).astype(mx.bfloat16)
+    parts = mx.quantize(weight, **scheme)
+    wide = [part.astype(mx.float32) if part.dtype == mx.bfloat16 else part for part in parts]
+    decoded = mx.dequantize(*wide, **scheme, dtype=mx.float32)
+    stored = [torch.from_numpy(np.array(part)) for part in wide]
+    stored = [part.bfloat16() if part.is_floating_point() else part for part in stored]
+    state = dict(zip(("weight", "scales", "biases"), stored, strict=False))
+    return state | {"config": {"quantization": scheme}}, torch.from_numpy(np.array(decoded))
+
+
+def torchao(linear, make):
+    """`make` is given the package and the weight, and returns a tensor subclass."""
+    import torchao
+    from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
+
+    weight = make(torchao, linear.weight.data)
+    state, metadata = flatten_tensor_state_dict({"m.weight": weight})
+    state = {name.removeprefix("m."): tensor for name, tensor in state.items()}
+    takes_dtype = type(weight).__name__ in ("MXTensor", "NVFP4Tensor")
+    decoded = weight.dequantize(torch.float32) if takes_dtype else weight.dequantize()
+    return state | {"metadata": metadata["m.weight"]}, decoded
+
+
+def torchao_mx(ao, weight, dtype, tiled):
+    make = ao.prototype.mx_formats.mx_tensor.MXTensor.to_mx
+    return make(weight, dtype, is_swizzled_scales=tiled)
+
+
+def torchao_nvfp4(ao, weight, tiled):
+    module = ao.prototype.mx_formats.nvfp4_tensor
+    overall = module.per_tensor_amax_to_scale(weight.abs().max())
+    return module.NVFP4Tensor.to_nvfp4(weight, per_tensor_scale=overall, is_swizzled_scales=tiled)
+
+
+TORCHAO = {
+    "fp8": lambda ao, w: ao.quantization.Float8Tensor.from_hp(w),
+    "int8": lambda ao, w: ao.quantization.Int8Tensor.from_hp(w, ao.quantization.PerRow()),
+    "int4": lambda ao, w: ao.quantization.IntxUnpackedToInt8Tensor.from_hp(
+        w, (1, GROUP), torch.int4, mapping_type=ao.quantization.MappingType.ASYMMETRIC
+    ),
+    "mxfp8": partial(torchao_mx, dtype=torch.float8_e4m3fn, tiled=True),
+    "mxfp4": partial(torchao_mx, dtype=torch.float4_e2m1fn_x2, tiled=False),
+    "nvfp4": partial(torchao_nvfp4, tiled=False),
+    "nvfp4-tiled": partial(torchao_nvfp4, tiled=True),
+}
+
+
+def quanto(linear, kind):
+    from optimum import quanto
+
+    model = torch.nn.Sequential(copy.deepcopy(linear))
+    quanto.quantize(model, weights=kind)
+    quanto.freeze(model)
+    return model[0].state_dict(), model[0].weight.dequantize()
+
+
+def comfy(linear, layout, marker, **options):
+    """comfy-kitchen packs the weight. The marker is ComfyUI's own, which it adds on saving."""
+    from comfy_kitchen import tensor
+
+    layout = getattr(tensor, layout)
+    codes, params = layout.quantize(linear.weight.float(), **options)
+    state = {f"weight{end}": t for end, t in layout.state_dict_tensors(codes, params).items()}
+    stated = {key: value for key, value in options.items() if key.startswith("convrot")}
+    text = json.dumps({"format": marker, **stated}).encode()
+    state["comfy_quant"] = torch.tensor(list(text), dtype=torch.uint8)
+    return state, layout.dequantize(codes, params)
+
+
 QUANTIZERS = {
+    **{f"mlx-{n}": partial(mlx, bits=n, group_size=GROUP) for n in (2, 3, 4, 5, 6, 8)},
+    **{f"mlx-{mode}": partial(mlx, mode=mode) for mode in ("mxfp4", "mxfp8", "nvfp4")},
+    **{f"torchao-{name}": partial(torchao, make=make) for name, make in TORCHAO.items()},
+    **{f"quanto-{kind}": partial(quanto, kind=kind) for kind in ("qint8", "qfloat8")},
+    "comfy-fp8": partial(comfy, layout="TensorCoreFP8Layout", marker="float8_e4m3fn"),
+    "comfy-mxfp8": partial(comfy, layout="TensorCoreMXFP8Layout", marker="mxfp8"),
+    "comfy-nvfp4": partial(comfy, layout="TensorCoreNVFP4Layout", marker="nvfp4"),
+    "comfy-int8": partial(comfy, layout="TensorWiseINT8Layout", marker="int8_tensorwise"),
+    "comfy-int8-rotated": partial(
+        comfy,
+        layout="TensorWiseINT8Layout",
+        marker="int8_tensorwise",
+        per_channel=True,
+        convrot=True,
+        convrot_groupsize=GROUP,
+    ),
+    "comfy-w4a4": partial(
+        comfy, layout="TensorCoreConvRotW4A4Layout", marker="convrot_w4a4", convrot_groupsize=GROUP
+    ),
     "bitsandbytes-nf4": partial(bitsandbytes_4bit, kind="nf4", nested=False),
     "bitsandbytes-nf4-nested": partial(bitsandbytes_4bit, kind="nf4", nested=True),
     "bitsandbytes-fp4-nested": partial(bitsandbytes_4bit, kind="fp4", nested=True),
@@ -188,20 +280,27 @@ ADAPTERS = {
 }
 
 
-def write(folder, tensors):
+def write(folder, tensors, metadata=None):
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
-    save_file(tensors, folder / "model.safetensors")
+    save_file(tensors, folder / "model.safetensors", metadata)
 
 
 def write_quantized(model, folder, quantize):
-    stored, expected = dict(model.state_dict()), {}
+    stored, expected, metadata, config = dict(model.state_dict()), {}, {}, None
     for name, linear in model.named_modules():
         if isinstance(linear, torch.nn.Linear) and name != "lm_head":
             del stored[f"{name}.weight"]
             state, expected[f"{name}.weight"] = quantize(linear)
+            config = state.pop("config", None)
+            if "metadata" in state:
+                metadata[f"{name}.weight"] = state.pop("metadata")
             stored |= {f"{name}.{part}": tensor for part, tensor in state.items()}
-    write(folder / "stored", stored)
+    if metadata:
+        metadata["tensor_names"] = json.dumps(list(metadata))
+    write(folder / "stored", stored, metadata or None)
+    if config:
+        (folder / "stored/config.json").write_text(json.dumps(config))
     write(folder / "expected", expected)
 
 

@@ -172,3 +172,56 @@ def packed(tensors, scheme):
             parts, values[name] = SCHEMES[scheme](values[name])
         stored |= {name.removesuffix("weight") + end: part for end, part in parts.items()}
     return stored, values
+
+
+# Layouts that take a config or a marker to read.
+
+
+def mlx_affine(weight, bits=4, size=64):
+    """The bias is each group's extreme, and the scale is stretched so that zero is a level."""
+    groups = weight.reshape(len(weight), -1, size)
+    low, high = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
+    edge = np.where(high > -low, high, low)
+    exact = -edge / np.rint(np.abs(edge) * (2**bits - 1) / (high - low))
+    codes = np.rint((groups - edge) / exact).clip(0, 2**bits - 1)
+    scales, biases = (table.astype(ml_dtypes.bfloat16) for table in (exact, edge))
+    values = codes * scales.astype("f4") + biases.astype("f4")
+    stored = words(codes.reshape(weight.shape), bits).view(np.uint32)
+    parts = {"weight": stored, "scales": scales[..., 0], "biases": biases[..., 0]}
+    return parts, values.reshape(weight.shape)
+
+
+def tiled(table):
+    """cuBLAS's order, from its formula for the offset of each scale."""
+    rows, columns = (
+        -(-length // tile) * tile for length, tile in zip(table.shape, (128, 4), strict=True)
+    )
+    row, column = np.indices(table.shape)
+    start = (row // 128 * (columns // 4) + column // 4) * 512
+    stored = np.zeros(rows * columns, table.dtype)
+    stored[start + row % 32 * 16 + row % 128 // 32 * 4 + column % 4] = table
+    return stored.reshape(rows, columns)
+
+
+def comfy_nvfp4(weight):
+    parts, values = nvfp4(weight)
+    codes = parts["weight"] >> 4 | parts["weight"] << 4
+    return parts | {"weight": codes, "weight_scale": tiled(parts["weight_scale"])}, values
+
+
+def comfy_mxfp8(weight):
+    parts, values = fp8(weight, (1, 32), "weight_scale", exponents=True)
+    return parts | {"weight_scale": tiled(parts["weight_scale"])}, values
+
+
+def comfy_rotated(weight, bits):
+    """ConvRot in groups of 16, then signed integers with a scale for each row."""
+    four = np.array([[1, 1, 1, -1], [1, 1, -1, 1], [1, -1, 1, 1], [-1, 1, 1, 1]], "f4")
+    rotation = np.kron(np.eye(weight.shape[1] // 16, dtype="f4"), np.kron(four, four) / 4)
+    turned = weight @ rotation.T
+    scales = np.abs(turned).max(axis=1, keepdims=True) / (2 ** (bits - 1) - 1)
+    codes = np.rint(turned / scales).astype(np.int8)
+    values = (codes * scales) @ rotation
+    if bits == 4:
+        codes, scales = codes[:, ::2] & 15 | codes[:, 1::2] << 4, scales[:, 0]
+    return {"weight": codes, "weight_scale": scales}, values

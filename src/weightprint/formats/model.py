@@ -26,6 +26,8 @@ class StoredTensor:
     span: Span
     strides: tuple[int, ...] = ()
     """For each axis, how many values lie between neighbours on it. Empty for row-major order."""
+    marker: str = ""
+    """What the header's metadata says of its layout, as JSON."""
 
     def __post_init__(self) -> None:
         # Row-major strides may be spelled out. That of an axis of length 1 means nothing.
@@ -46,7 +48,7 @@ class Header:
 
     tensors: tuple[StoredTensor, ...]
     metadata: dict[str, object] = field(default_factory=dict)
-    """GGUF's keys. A long array is left in the file, and stands here as its `Span`."""
+    """`__metadata__`, or GGUF's keys. A long array stays in the file, and is here its `Span`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -122,7 +122,7 @@ BYTES = np.ones((64, 64), np.int8)
             None,
             "pre_quant_scale",
         ),
-        ({"weight": BYTES.view("u4"), "scales": WEIGHT, "biases": WEIGHT}, None, "not supported"),
+        ({"weight": BYTES.view("u4"), "scales": WEIGHT, "biases": WEIGHT}, None, "no known layout"),
     ],
 )
 def test_what_cannot_be_decoded_is_skipped_by_name(tmp_path, parts, config, cause):

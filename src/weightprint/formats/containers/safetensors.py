@@ -9,6 +9,7 @@ import numpy as np
 
 from weightprint.errors import FormatError
 from weightprint.formats import limits
+from weightprint.formats.encodings.markers import with_markers
 from weightprint.formats.limits import check_limit, quoted, trailing, truncated
 from weightprint.formats.model import Header, Span, StoredTensor
 from weightprint.sources.base import File
@@ -67,11 +68,12 @@ async def _read_header(file: File, name: str, start: bytes) -> Header:
     if data > file.size:
         raise truncated(file, "its header alone needs", data)
     entries = _parse_json(file.location, await file.read(LENGTH_BYTES, length))
-    _check_metadata(file.location, entries.pop("__metadata__", None))
+    metadata = entries.pop("__metadata__", None)
+    _check_metadata(file.location, metadata)
     tensors = [_tensor(file.location, key, entry, name, data) for key, entry in entries.items()]
     tensors.sort(key=lambda tensor: (tensor.span.offset, tensor.span.length))
     _check_tiling(file, tensors, data)
-    return Header(tuple(tensors))
+    return Header(tuple(with_markers(tensors, metadata or {})), metadata or {})
 
 
 def _parse_json(location: str, text: bytearray) -> dict[str, Any]:

@@ -14,18 +14,28 @@ from weightprint.formats.model import Matrix, Span
 
 from .base import Bounds, Buffer, Decoder, Floats, Window, row_norms
 from .bitsandbytes import FOUR_BIT, FOUR_BIT_PACKING
+from .comfy import COMFY_PACKING
 from .floats import FLOATS
 from .ggml import BLOCK_TYPES
 from .gptq import GROUPED, GROUPED_PACKING
+from .mlx import AFFINE, MLX_PACKING
 from .packing import Packing
 from .scaled import SCALED, SCALED_PACKINGS
+from .torchao import TORCHAO_PACKING
 
 DECODER_VERSION = 1
 """Raised whenever the same bytes would give other values or another noise."""
 
-DECODERS: dict[str, Decoder] = {**FLOATS, **BLOCK_TYPES, **SCALED, **GROUPED, **FOUR_BIT}
+DECODERS: dict[str, Decoder] = {**FLOATS, **BLOCK_TYPES, **SCALED, **GROUPED, **FOUR_BIT, **AFFINE}
 """By `Encoding.kind`."""
-PACKINGS = [FOUR_BIT_PACKING, GROUPED_PACKING, *SCALED_PACKINGS]
+PACKINGS = [
+    TORCHAO_PACKING,
+    COMFY_PACKING,
+    FOUR_BIT_PACKING,
+    GROUPED_PACKING,
+    MLX_PACKING,
+    *SCALED_PACKINGS,
+]
 """The first that recognizes a group of tensors reads it."""
 
 TRANSFORMS = {"add", "transform", "column_tiles"}

@@ -100,5 +100,8 @@ def four_bit_matrices(group: Group) -> list[Matrix]:
 FOUR_BIT_PACKING = Packing(
     lambda group: "absmax" in group.parts,
     four_bit_matrices,
-    companions={f"weight.quant_state.bitsandbytes__{kind}": "state" for kind in ("nf4", "fp4")},
+    companions={
+        **{f"weight.quant_state.bitsandbytes__{kind}": "state" for kind in ("nf4", "fp4")},
+        **{f"weight.{part}": part for part in ("absmax", "quant_map", *NESTED)},
+    },
 )

@@ -2,6 +2,7 @@
 
 import math
 import re
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
@@ -9,32 +10,52 @@ from typing import Any
 
 from weightprint.concurrency import map_at_once
 from weightprint.formats.encodings import PACKINGS, open_window
+from weightprint.formats.limits import quoted
+from weightprint.formats.matrices import input_first_shapes
 from weightprint.formats.model import Encoding, Matrix, Skipped, StoredTensor
 from weightprint.sources.base import Source
 
 from .base import ceil_div
 from .floats import FLOATS
 from .gptq import stated_layout
+from .markers import TORCHAO_CODES
 from .packing import Group, UndecodableError
 from .rows import read_buffers, read_span
 from .scaled import FLOAT8
+from .torchao import TORCHAO_PACKING
 
-DESCRIPTIONS = ("state", "shape", "format")
+DESCRIPTIONS = ("state", "shape", "format", "marker")
 """Parts whose bytes must be read to know the layout."""
 MAX_DESCRIPTION_BYTES = 4096
 DESCRIPTION_READERS = 16
+MAX_STRAYS = 64
 PROBE_VALUES = 1 << 18
 
-LEAF = re.compile(r"(.*?\.)??(weight\.[^.]+(?:\.bitsandbytes__\w+)?|[^.]*)", re.DOTALL)
-UNSUPPORTED_CODES = {"weight_compressed", "q_weight", "W_q", "codes", "trellis", "B"}
+METHODS = (
+    *("gptq", "awq", "auto-round", "intel/auto-round", "compressed-tensors", "quanto", "torchao"),
+    *("bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit"),
+    *("fp8", "fbgemm_fp8", "mxfp4", "mxfp8", "modelopt", "modelopt_fp4", "quark"),
+)
+"""The values of `quant_method` whose tensors mean what their names do here."""
+LEAF = re.compile(
+    r"(.*?\.)??(weight\.[^.]+(?:\.bitsandbytes__\w+|(?<=_data)\._data)?|[^.]*)", re.DOTALL
+)
+QUANTO_NIBBLES = "weight._data._data"
+UNSUPPORTED_CODES = {
+    *("weight_compressed", "q_weight", "W_q", "codes", "trellis", "B", QUANTO_NIBBLES)
+}
 """Of schemes that no packing reads. Their weights are reported as unread."""
 COMPANION = re.compile(
     r"weight[._].*|.*(scale|zero|absmax|quant|g_idx).*|SCB|biases|codebooks|bitmask|s|s[uv]h"
 )
+"""Names that suggest a companion, and so never hold codes."""
 ACTIVATION_SCALE = re.compile(
     r"(input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point)(_ub)?"
-    r"|qscale_act|scale_input|comfy_quant"
+    r"|qscale_act|scale_input|scaled_fp8"
+    r"|\w+_((input|output)_scale|act_(quant|per_tensor)_(scale|zero_point))"
 )
+BIAS = re.compile(r"(\w+_)?bias")
+"""With the activations' scales, all that may lie beside a packed weight and not bear on it."""
 
 
 async def read_packed(
@@ -42,6 +63,9 @@ async def read_packed(
 ) -> tuple[list[Matrix], list[Skipped], set[str]]:
     """The packed matrices, the packed weights that cannot be decoded, and every name used up."""
     groups = list(find_groups(tensors, quantization_config(config)))
+    stacks = [group.codes for group in groups if group.codes.dtype in ("I8", *FLOAT8)]
+    turned = input_first_shapes(stacks, str(config.get("model_type")))
+    groups = [replace(group, input_first=group.codes.shape in turned) for group in groups]
     await read_descriptions(source, groups)
     matrices, skipped = [], []
     used = {part.name for group in groups for part in (group.codes, *group.parts.values())}
@@ -59,6 +83,9 @@ async def read_packed(
 
 
 def quantization_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    mlx = config.get("quantization")
+    if isinstance(mlx, dict) and {"bits", "group_size"} <= mlx.keys() and "quant_method" not in mlx:
+        return mlx
     for holder in (config, config.get("text_config")):
         if isinstance(holder, dict) and isinstance(
             found := holder.get("quantization_config"), dict
@@ -74,29 +101,55 @@ def find_groups(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) 
     for name, tensor in tensors.items():
         if match := LEAF.fullmatch(name):
             modules[match[1] or ""][match[2]] = tensor
+    names = sorted(tensors)
     for module, members in modules.items():
-        for leaf, codes in members.items():
-            if not is_packed(leaf, codes, members, code_names):
-                continue
+        packed = [leaf for leaf in members if is_packed(leaf, members[leaf], members, code_names)]
+        leaves = sorted(members) if packed else []
+        stems = {leaf: leaf.removesuffix("_blocks").removesuffix(TORCHAO_CODES) for leaf in packed}
+        owned = {other for stem in stems.values() for other in _starting(leaves, f"{stem}_")}
+        strays = [leaf for leaf in leaves if leaf not in owned and COMPANION.fullmatch(leaf)]
+        for leaf in packed:
+            codes, stem = members[leaf], stems[leaf]
             if leaf in code_names or leaf == "compressed":
-                stem, others = "weight", members
+                # A packed layer has no layers within it, so all under its name is its own.
+                inside = _starting(names, module) if module else members
+                stem, others = "weight", {n.removeprefix(module): tensors[n] for n in inside}
             else:
                 # A bare parameter, such as a stack of experts, lends its name to its companions.
-                stem = leaf.removesuffix("_blocks")
                 others = {
-                    "weight" + other.removeprefix(stem): tensor
-                    for other, tensor in members.items()
-                    if other.startswith((f"{stem}_scale", f"{stem}_zero"))
+                    "weight" + other.removeprefix(stem).removeprefix("_weight"): members[other]
+                    for other in _starting(leaves, f"{stem}_")
+                    if other not in stems
                 }
-            parts = {
-                jobs.get(other, other.removeprefix("weight.")): tensor
-                for other, tensor in others.items()
-                if tensor is not codes
-                and (other in jobs or COMPANION.fullmatch(other))
-                and not ACTIVATION_SCALE.fullmatch(other)
-            }
-            if parts or codes.dtype not in FLOAT8 or config:
+                stem = stem.removeprefix("_") if leaf.endswith(TORCHAO_CODES) else stem
+                if not _parts(codes, others, jobs):  # Any scale that nothing owns may be its own.
+                    others = {f"{other}?": members[other] for other in strays[:MAX_STRAYS]}
+            parts = _parts(codes, others, jobs)
+            is_marked = codes.marker or leaf.endswith(TORCHAO_CODES)
+            if parts or codes.dtype not in FLOAT8 or config or is_marked:
                 yield Group(module + stem, codes, parts, config)
+
+
+def _starting(ordered: list[str], prefix: str) -> list[str]:
+    """The names that start with `prefix`."""
+    start, stop = (
+        bisect_left(ordered, prefix, key=lambda name: name[: len(prefix)]),
+        bisect_right(ordered, prefix, key=lambda name: name[: len(prefix)]),
+    )
+    return ordered[start:stop]
+
+
+def _parts(
+    codes: StoredTensor, others: Mapping[str, StoredTensor], jobs: Mapping[str, str]
+) -> dict[str, StoredTensor]:
+    """By job. A tensor with no known job, or a second for one job, gets a key that none expects."""
+    parts: dict[str, StoredTensor] = {}
+    for leaf, tensor in others.items():
+        own = tensor.name.rpartition(".")[2]
+        if tensor is not codes and not BIAS.fullmatch(own) and not ACTIVATION_SCALE.fullmatch(own):
+            job = jobs.get(leaf)
+            parts[job if job and job not in parts else f"unknown {leaf}"] = tensor
+    return parts
 
 
 def is_packed(leaf: str, tensor: StoredTensor, members: Container[str], codes: set[str]) -> bool:
@@ -108,7 +161,7 @@ def is_packed(leaf: str, tensor: StoredTensor, members: Container[str], codes: s
         return "bitmask" in members
     if len(tensor.shape) < 2 or tensor.dtype in ("F64", "F32", "F16", "BF16", "BOOL"):
         return False
-    if leaf in codes:
+    if leaf in codes or leaf.endswith(TORCHAO_CODES) or f"{leaf}_weight_scale" in members:
         return True
     holds_values = tensor.dtype in ("I8", *FLOAT8) or leaf.endswith("_blocks")
     return holds_values and not COMPANION.fullmatch(leaf) and "mask" not in leaf
@@ -118,11 +171,21 @@ def _matrices(group: Group) -> list[Matrix]:
     for tensor in (group.codes, *group.parts.values()):
         if tensor.strides:
             raise UndecodableError(f"{tensor.name} is not stored in row-major order")
+    method = group.config.get("quant_method")
+    if method and str(method).lower() not in METHODS and not _is_registered(group):
+        raise UndecodableError(f"the config's quant_method, {quoted(method)}, is not known")
+    if group.codes.name.endswith(QUANTO_NIBBLES):
+        raise UndecodableError("quanto does not record the shape of a weight of 2 or 4 bits")
     for packing in PACKINGS:
         if packing.recognizes(group):
             return packing.matrices(group)
     codes = group.codes
     raise UndecodableError(f"{codes.name} ({codes.dtype}) is in a scheme that is not supported")
+
+
+def _is_registered(group: Group) -> bool:
+    """Whether a packing that the user added, and that comes before the built-in ones, reads it."""
+    return any(one.recognizes(group) for one in PACKINGS[: PACKINGS.index(TORCHAO_PACKING)])
 
 
 def unread_values(codes: StoredTensor) -> int:

@@ -25,13 +25,15 @@ class Group:
     """The model's `quantization_config`."""
     contents: dict[str, bytes] = field(default_factory=dict)
     """The bytes of the small parts that describe the layout."""
+    input_first: bool = False
+    """Whether it is a stack of experts that is [expert, in, out]."""
 
     def expect(self, *required: str, optional: tuple[str, ...] = ()) -> None:
         """A part that a decoder would ignore is as bad as one that is missing."""
-        if missing := [part for part in required if part not in self.parts]:
-            raise UndecodableError(f"its {missing[0]} tensor is missing")
         if unknown := self.parts.keys() - {*required, *optional}:
             raise UndecodableError(f"the meaning of {self.parts[min(unknown)].name} is not known")
+        if missing := [part for part in required if part not in self.parts]:
+            raise UndecodableError(f"its {missing[0]} tensor is missing")
 
 
 @dataclass(frozen=True)

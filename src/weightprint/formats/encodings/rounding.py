@@ -66,7 +66,7 @@ class GridDecoder(Decoder):
     def steps(self, window: Window) -> Floats:
         return np.abs(self.grid(window).scales[..., 0]) * np.float32(self.gain)
 
-    def bounds(self, window: Window) -> Bounds:
+    def bounds(self, window: Window) -> Bounds | None:
         return self.grid(window).bounds(window.values)
 
 

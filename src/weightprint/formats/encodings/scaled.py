@@ -2,12 +2,16 @@
 
 The spans are the codes and the scales, then those of `zeros`, `groups` and `global` that the
 encoding's options name. One scale serves `block_rows` × `block_columns` values.
+
+Three more options describe a writer's own layout: `codes` (see `ScaledDecoder.stored_levels`),
+`tiled` (the scales lie in cuBLAS's tiles) and `rotation` (each run of that many columns was
+multiplied by a Hadamard matrix before it was rounded).
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -16,7 +20,7 @@ from numpy.typing import NDArray
 from weightprint.errors import FormatError
 from weightprint.formats.model import Encoding, Matrix, Span, StoredTensor
 
-from .base import DTYPES, Decoder, Floats, Stride, Window, ceil_div, row_norms
+from .base import DTYPES, Bounds, Decoder, Floats, Stride, Window, ceil_div, row_norms
 from .floats import FLOATS
 from .packing import Group, Packing, UndecodableError, block_length, require_fit
 from .rounding import E2M1, GridDecoder, RoundingGrid, integers, unpack, unpack_down
@@ -28,6 +32,8 @@ CALIBRATED_TOLERANCE = 2.0
 """GPTQ adds to the weights' error on purpose, to cancel the error in the outputs. It writes
 compressed-tensors' integers too. The factor is an allowance, not a measurement."""
 FLOAT8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
+TILE_ROWS, TILE_COLUMNS = 128, 4
+"""A table of scales that is laid out for cuBLAS is padded to whole tiles of this size."""
 
 
 def torch_grid(
@@ -55,6 +61,21 @@ def checked_groups(window: Window, groups: NDArray[Any], count: int) -> NDArray[
     return groups
 
 
+def untiled(table: Floats, width: int) -> Floats:
+    """Whole bands of tiles, as [rows, width]. A tile holds rows 0, 32, 64, 96, then 1, 33, ..."""
+    across = ceil_div(width, TILE_COLUMNS)
+    tiles = table.reshape(-1, across, 32, TILE_ROWS // 32, TILE_COLUMNS)
+    return tiles.transpose(0, 3, 2, 1, 4).reshape(-1, across * TILE_COLUMNS)[:, :width]
+
+
+def unrotated(values: Floats, size: int) -> Floats:
+    """Undo ConvRot. Its matrix, a Kronecker power of one of order four, is its own inverse."""
+    seed = (1 - 2 * np.eye(4, dtype=np.float32)[::-1]) / np.float32(2)
+    hadamard = reduce(np.kron, [seed] * (size.bit_length() // 2))
+    turned: Floats = values.reshape(-1, size) @ hadamard
+    return turned.reshape(values.shape)
+
+
 @dataclass
 class ScaledDecoder(GridDecoder):
     bits: float
@@ -70,16 +91,35 @@ class ScaledDecoder(GridDecoder):
     def strides(self, matrix: Matrix) -> list[Stride]:
         strides = [Stride(matrix.columns, matrix.spans[0].length // matrix.rows)]
         if len(matrix.spans) > 1:
-            block_rows = int(matrix.encoding.options["block_rows"])
+            options = matrix.encoding.options
+            block_rows = TILE_ROWS if "tiled" in options else int(options["block_rows"])
             size = matrix.spans[1].length // ceil_div(matrix.rows, block_rows)
             strides.append(Stride(block_rows * matrix.columns, size))
         return strides + [Stride(matrix.size, span.length) for span in matrix.spans[2:]]
 
     def decode(self, window: Window) -> Floats:
-        rows, columns = window.shape
         scales, zeros = self.tables(window)
-        levels = self.read_levels(window.part(0).reshape(rows, -1))[:, :columns]
-        return ((levels.reshape(*scales.shape[:2], -1) - zeros) * scales).reshape(window.shape)
+        levels = self.stored_levels(window).reshape(*scales.shape[:2], -1)
+        if "rotation" in window.matrix.encoding.options:
+            # A row has one scale, so the levels can be turned first: their sums are exact.
+            levels = unrotated(levels, window.number("rotation"))
+        return ((levels - zeros) * scales).reshape(window.shape)
+
+    def stored_levels(self, window: Window) -> Floats:
+        rows, columns = window.shape
+        codes = window.part(0).reshape(rows, -1)
+        match window.matrix.encoding.options.get("codes"):
+            case "bytes":  # A narrow integer in each.
+                return codes.view(np.int8).astype(np.float32)
+            case "high-first":
+                codes = codes << 4 | codes >> 4
+            case "signed":  # Nibbles in two's complement.
+                codes = codes ^ 0x88
+        return self.read_levels(codes)[:, :columns]
+
+    def bounds(self, window: Window) -> Bounds | None:
+        """A rotation spreads each value's rounding over its whole run."""
+        return None if "rotation" in window.matrix.encoding.options else super().bounds(window)
 
     def grid(self, window: Window) -> RoundingGrid:
         return torch_grid(self.levels, *self.tables(window), self.clipping)
@@ -103,8 +143,10 @@ class ScaledDecoder(GridDecoder):
         elif matrix.columns % block_columns and width > 1:
             runs = np.arange(matrix.columns) // block_columns
 
-        scales = window.part(1, str(options["scales"])).astype(np.float32).reshape(-1, width)
-        scales = scales * np.float32(options.get("factor", 1))
+        scales = window.part(1, str(options["scales"])).astype(np.float32)
+        if "tiled" in options:
+            scales = untiled(scales, width)[window.start % TILE_ROWS :]
+        scales = scales.reshape(-1, width) * np.float32(options.get("factor", 1))
         if "global" in extra:
             overall = extra["global"].astype(np.float32)
             scales = scales / overall if options["global_divides"] else scales * overall
@@ -226,11 +268,36 @@ def nibble_matrices(group: Group) -> list[Matrix]:
     return scaled(group, kind, (*lead, 2 * size), stated=[1, block])
 
 
+def micro_scaled(
+    group: Group, kind: str, shape: tuple[int, ...], *, tiled: bool = False, codes: str = ""
+) -> list[Matrix]:
+    """MXFP4, MXFP8 or NVFP4, as its writer has stated. The scales may be stored as plain bytes."""
+    dtype, block = ("F8_E4M3", 16) if kind == "NV_FP4" else ("F8_E8M0", 32)
+    scale, table = group.parts["scale"], (*shape[:-1], ceil_div(shape[-1], block))
+    require_fit(group.codes, len(shape) in (2, 3))
+    *stack, rows, runs = table
+    if tiled:
+        rows, runs = rows + -rows % TILE_ROWS, runs + -runs % TILE_COLUMNS
+    require_fit(scale, scale.dtype in (dtype, "U8"))
+    require_fit(scale, scale.size == math.prod(stack) * rows * runs)
+    require_fit(scale, tiled or len(scale.shape) == 1 or scale.shape == table)
+    layout: Options = {key: value for key, value in [("tiled", +tiled), ("codes", codes)] if value}
+    parts = {**group.parts, "scale": replace(scale, dtype=dtype, shape=table)}
+    return scaled(replace(group, parts=parts), kind, shape, stated=[1, block], layout=layout)
+
+
 def scaled(
-    group: Group, kind: str, shape: tuple[int, ...], factor: float = 1, stated: object = None
+    group: Group,
+    kind: str,
+    shape: tuple[int, ...],
+    factor: float = 1,
+    stated: object = None,
+    layout: Options | None = None,
 ) -> list[Matrix]:
     scale, parts = group.parts["scale"], group.parts
     rows, columns = matrix_shape(shape)
+    if group.input_first and scale.shape == (shape[0], columns):  # One for each output.
+        scale = replace(scale, shape=(shape[0], 1, columns))
     bands, runs = table_shape(scale, shape)
     stated = stated or group.config.get("weight_block_size")
     sizes = stated if isinstance(stated, list) and len(stated) == 2 else [None, None]
@@ -242,7 +309,8 @@ def scaled(
         "factor": factor,
     }
     require_fit(scale, scale.dtype in (*FLOATS, *EXPONENTS) and all(options.values()))
-    tensors = [group.codes, scale]
+    options |= layout or {}
+    tensors = [group.codes, scale, *([parts["biases"]] if "biases" in parts else [])]
     if zeros := parts.get("zeros"):
         packed = zeros.dtype == "I32" and kind.startswith("INT")
         height = ceil_div(bands * int(kind[3:]), 32) if packed else bands
@@ -298,17 +366,20 @@ def split(
         return Span(tensor.span.file, tensor.span.offset + index * length, length)
 
     shares = (tuple(share(tensor, index) for tensor in tensors) for index in range(shape[0]))
+    turned = group.input_first
+    logical = (columns, rows) if turned else (rows, columns)
     return [
-        Matrix(f"{group.name}[{index}]", shape[1:], rows, columns, encoding, spans)
+        Matrix(f"{group.name}[{index}]", logical, rows, columns, encoding, spans, turned)
         for index, spans in enumerate(shares)
     ]
 
 
 SCALE_NAMES = "weight_scale weight_scale_inv weight_scales scale scale_weight qscale_weight"
 COMPANIONS = {
-    **dict.fromkeys([*SCALE_NAMES.split(), "scales", "weight.scales"], "scale"),
+    **dict.fromkeys([*SCALE_NAMES.split(), "scales", "weight.scales", "weight._scale"], "scale"),
     **{"weight_zero_point": "zeros", "weight_g_idx": "groups", "weight_shape": "shape"},
     **{"weight_format": "format", "weight_global_scale": "divisor", "weight_scale_2": "multiplier"},
+    "SCB": "SCB",
 }
 CODES = ("weight", "weight_packed", "weight._data", "weight.blocks")
 
