@@ -4,7 +4,7 @@ import asyncio
 import logging
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NoReturn
 
@@ -24,8 +24,11 @@ from weightprint.store.store import Store
 STARTUP_SECONDS = 300
 RUN_LOGGERS = ("prefect.flow_runs", "prefect.task_runs")
 
+Outcome = tuple[Indexed, list[WeightprintError]]
+Run = Callable[[Session, Sequence[IndexRequest], Callable[[IndexRequest], Model]], Outcome]
 
-def index_as_flows(requests: Sequence[IndexRequest]) -> tuple[Indexed, list[WeightprintError]]:
+
+def index_as_flows(requests: Sequence[IndexRequest], run: Run = Session.index) -> Outcome:
     """One run of `index-model` for each request, on the embedded server if no API is set."""
     session = Session(Store.open())
     if get_current_settings().api.url:
@@ -35,7 +38,7 @@ def index_as_flows(requests: Sequence[IndexRequest]) -> tuple[Indexed, list[Weig
         set_defaults={"server.ephemeral.startup_timeout_seconds": STARTUP_SECONDS},
     )
     with embedded, _as_a_command():
-        return session.index(requests, _index)
+        return run(session, requests, _index)
 
 
 def _index(request: IndexRequest) -> Model:

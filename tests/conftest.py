@@ -24,6 +24,7 @@ hub_cache = tempfile.TemporaryDirectory(prefix="hub-cache-")
 os.environ.update(
     PREFECT_HOME=prefect_home.name,
     DO_NOT_TRACK="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
     AWS_EC2_METADATA_DISABLED="true",

@@ -22,6 +22,7 @@ from weightprint.pipeline import lineage
 from weightprint.pipeline.index.steps import Progress
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.session import Session, spec_of, wait_for
+from weightprint.pipeline.watch.recursive import index_recursively
 from weightprint.results import (
     Declaration,
     Descendants,
@@ -47,6 +48,7 @@ Spec: TypeAlias = str | os.PathLike[str]
 def index(
     *sources: Spec,
     name: str | None = None,
+    recursive: bool = False,
     include: Globs = (),
     exclude: Globs = (),
     require: Globs = (),
@@ -64,6 +66,7 @@ def index(
 
     Args:
         name: In place of the default name, for a single source.
+        recursive: Index every model under each folder or prefix. `skipped` lists the rest.
         include: Read only the tensors that match these globs.
         exclude: Leave out the tensors that match these.
         require: Fail unless each of these matches a tensor.
@@ -81,7 +84,8 @@ def index(
         sha256=sha256,
     )
     requests = IndexRequest.for_each(list(map(spec_of, sources)), options, name=name, force=force)
-    indexed, failures = Session(Store.open(settings), credentials, progress).index(requests)
+    run = index_recursively if recursive else Session.index
+    indexed, failures = run(Session(Store.open(settings), credentials, progress), requests)
     if failures:
         first, *others = failures
         for other in others:

@@ -281,12 +281,23 @@ class Unread:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class SkippedSource:
+    """A file or a folder that a search for models did not index."""
+
+    source: str
+    reason: str
+    failed: bool = False
+    """Whether it is a model whose indexing failed, which is an error too."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Indexed:
     """The models of one run, and their pairs with anything in the catalogue."""
 
     models: tuple[Model, ...]
     pairs: tuple[Pair, ...]
     unread: tuple[Unread, ...] = ()
+    skipped: tuple[SkippedSource, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

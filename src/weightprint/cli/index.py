@@ -39,6 +39,9 @@ def index(
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="In place of the default name.")
     ] = None,
+    recursive: Annotated[
+        bool, typer.Option("--recursive", help="Index every model under each folder or prefix.")
+    ] = False,
     include: Include = None,
     exclude: Exclude = None,
     require: Require = None,
@@ -60,6 +63,7 @@ def index(
     """Fingerprint checkpoints and record their lineage."""
     from weightprint.pipeline.index.types import IndexRequest
     from weightprint.pipeline.session import Session
+    from weightprint.pipeline.watch.recursive import index_recursively
     from weightprint.store.records import IndexOptions
     from weightprint.store.store import Store
 
@@ -72,15 +76,16 @@ def index(
         sha256=sha256,
     )
     requests = IndexRequest.for_each(sources, options, name=name, force=force)
+    run = index_recursively if recursive else Session.index
     if prefect:
         turn_telemetry_off()
         from weightprint.flows.command import index_as_flows
 
-        indexed, failures = index_as_flows(requests)
+        indexed, failures = index_as_flows(requests, run)
     else:
         with progress_bars() as progress:
-            indexed, failures = Session(Store.open(), progress=progress).index(requests)
-    if indexed.models:
+            indexed, failures = run(Session(Store.open(), progress=progress), requests, None)
+    if indexed.models or indexed.skipped:
         emit(indexed, lambda: views.indexed_view(indexed), as_json)
     for message in dict.fromkeys(map(str, failures)):
         tell("Error", message)

@@ -50,7 +50,7 @@ class Session:
         failures = []
         for request in requests:
             try:
-                model = (index_one or self._index)(request)
+                model = (index_one or self.index_one)(request)
                 models.setdefault(model.name, model)
                 record_lineage(self.store, model.name)
             except WeightprintError as error:
@@ -75,7 +75,7 @@ class Session:
         The search for its relatives waits for the first command that shows any.
         """
         found = wait_for(lambda: find_model(self.store, spec_of(model), self.credentials))
-        return found if isinstance(found, str) else self._index(found).name
+        return found if isinstance(found, str) else self.index_one(found).name
 
     def resolve_all(self, *models: str | os.PathLike[str]) -> list[str]:
         """Resolve the MODEL arguments of one question, so that their order does not matter."""
@@ -86,5 +86,5 @@ class Session:
                 self.resolve(model)
         return names
 
-    def _index(self, request: IndexRequest) -> Model:
+    def index_one(self, request: IndexRequest) -> Model:
         return wait_for(lambda: index_model(self.store, request, self.credentials, self.progress))

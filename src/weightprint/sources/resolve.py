@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from weightprint.errors import SourceError, SourceNotFoundError, UsageError
@@ -12,8 +13,10 @@ from weightprint.settings import Settings
 from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.local import LocalSource
+from weightprint.sources.ollama import follow_manifest
 from weightprint.sources.spec import (
     check_url,
+    is_mlflow_address,
     local_path,
     parse_hub_address,
     parse_hub_id,
@@ -33,6 +36,25 @@ async def open_source(
     """
     if not spec.strip() or "\0" in spec:
         raise UsageError(f"{spec!r} is not a source. Give a path, a URL or a Hub id (org/name).")
+    if is_mlflow_address(spec):
+        from weightprint.sources.mlflow import open_registered
+
+        open_files = partial(open_source, credentials=credentials, settings=settings)
+        async with open_registered(spec, open_files) as registered:
+            yield registered
+        return
+    async with AsyncExitStack() as stack:
+
+        async def open_path(path: str) -> Source:
+            return await stack.enter_async_context(_open(path, credentials, settings))
+
+        yield await follow_manifest(await open_path(spec), open_path)
+
+
+@asynccontextmanager
+async def _open(
+    spec: str, credentials: Credentials | None, settings: Settings | None
+) -> AsyncIterator[Source]:
     path = local_path(spec)
     if path is None:
         check_url(spec := spec.strip())

@@ -37,12 +37,16 @@ def scheme_of(spec: str) -> str | None:
     return url["scheme"].lower() if url else None
 
 
+def is_mlflow_address(spec: str) -> bool:
+    return bool(re.match(r"\s*models:/(?!/)", spec))
+
+
 def local_path(spec: str) -> Path | None:
     """The path that `spec` spells, or None for a remote URL or other text with one in it."""
     if scheme_of(spec) == "file":
         # file:///C:/models names a drive, and file://localhost/ this machine.
         spec = re.sub(r"(?i)^\s*file://(localhost(?=/))?(/(?=[a-z]:))?", "", unquote(spec))
-    elif scheme_of(spec) or (public_form(spec) != spec and not os.path.lexists(spec)):
+    elif is_mlflow_address(spec) or scheme_of(spec) or (public_form(spec) != spec and not os.path.lexists(spec)):
         return None
     return Path(os.path.expanduser(spec))  # noqa: PTH111  (Path's raises on an unknown ~name)
 

@@ -15,7 +15,8 @@ from weightprint.formats.selection import EVERYTHING, Selection, select
 from weightprint.grouping import grouped
 from weightprint.sources.base import File, Source
 
-from .files import Component, find_layout
+from . import ranks
+from .files import Component, Layout, find_layout
 from .shards import Contents, read_contents
 from .side_files import open_if_present, read_card, read_json
 
@@ -37,7 +38,7 @@ async def read_checkpoint(source: Source, selection: Selection = EVERYTHING) -> 
     Raises `FormatError` if the checkpoint is malformed or not whole, `UsageError` if the
     selection leaves nothing, and `SourceError` if a file cannot be fetched.
     """
-    layout = await find_layout(source)
+    layout = await _find_whole_model(source)
     warnings = list(layout.warnings)
     networks = [await _read_network(source, each, warnings) for each in layout.components]
     main, network = layout.components[0], networks[0]
@@ -64,11 +65,24 @@ async def read_checkpoint(source: Source, selection: Selection = EVERYTHING) -> 
     return checkpoint
 
 
+async def _find_whole_model(source: Source) -> Layout:
+    try:
+        layout = await find_layout(source)
+    except FormatError:
+        if not source.selected:  # Ranks look like several models, or like none.
+            ranks.refuse_ranks(source.location, await source.names())
+        raise
+    for component in layout.components:
+        await ranks.refuse_if_rank(source, component.files[0])
+    return layout
+
+
 async def _read_network(source: Source, component: Component, warnings: list[str]) -> _Network:
     contents = await read_contents(source, component)
     warnings += contents.warnings
     if not contents.tensors:
         raise FormatError(f"{source.location}: {component.files[0]} holds no tensors.")
+    ranks.refuse_flat_parameters(source.location, contents.tensors)
     config: Config = contents.metadata
     if not contents.container.is_standalone:
         config = await _read_optional(source, component.beside("config.json"), read_json, warnings)

@@ -1,15 +1,20 @@
 """Find the models in a folder or under a bucket prefix, by the names of their files."""
 
+import posixpath
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from weightprint.errors import AccessDeniedError
+from weightprint.errors import AccessDeniedError, SourceError, first_few
+from weightprint.formats.checkpoint import ranks
 from weightprint.formats.checkpoint import weight_sets as sets
 from weightprint.formats.checkpoint.files import PIPELINE_INDEX
+from weightprint.results import SkippedSource
+from weightprint.sources import ollama
 from weightprint.sources.base import Source
 from weightprint.sources.folders import FolderSource
-from weightprint.sources.spec import first_part
+from weightprint.sources.spec import first_part, is_mlflow_address, suggest_name
 
 from .watch_list import WatchList
 
@@ -19,6 +24,12 @@ DEPTH = 8
 MAX_ENTRIES = 1_000_000
 # Modules of a sentence-transformers model, which belong to the folder above.
 _MODULE = re.compile(r"\d{1,2}_[A-Z]\w+")
+# Names that every training run uses.
+_STAGE = re.compile(r"(?i)(checkpoint|ckpt|global_step|step|iter|epoch|final|best|last|merged)")
+_SNAPSHOT = re.compile(r"(?s)(?P<cached>(.*/)?models--[^/]+)/snapshots/(?P<commit>[^/]+)(/.*)?")
+_OTHER_REPOSITORY = re.compile(r"(?P<kind>dataset|space|kernel)s--.+")
+_ANY_DATA = (".bin", ".pt", ".pth", ".pkl")
+_RANK_FOLDER = re.compile(r"mp_rank_\d\d(_\d{3})?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,47 +37,100 @@ class Found:
     spec: str = field(repr=False)
     locations: tuple[str, ...]
     """Its own, then the others by which a user may have indexed the same files."""
+    name: str = ""
+    """What people would call it. Empty where the source's own default name is that."""
+    is_adapter: bool = False
+    is_certain: bool = True
+    """False for a loose file with an ending that all kinds of data have, such as `.bin`."""
 
 
-async def find_models(
-    spec: str, source: Source, watched: WatchList, warn: Callable[[str], object]
-) -> list[Found]:
+@dataclass(frozen=True, slots=True)
+class Search:
+    models: list[Found] = field(default_factory=list)
+    skipped: list[SkippedSource] = field(default_factory=list)
+    """What looks like weights, or may hold some, and cannot be read."""
+    unreadable: list[Found] = field(default_factory=list)
+    """Those of `skipped` that a config shows to be a model."""
+
+    def skip(self, location: str, reason: str) -> None:
+        self.skipped.append(SkippedSource(source=location, reason=reason))
+
+
+async def find_models(spec: str, source: Source, watched: WatchList) -> Search:
     """The source itself, unless it is a folder that can be listed."""
-    if source.selected or not isinstance(source, FolderSource):
-        return [Found(spec, (source.location, *source.aliases))]
-    found: list[Found] = []
-    models: set[str] = set()
+    if source.selected or not isinstance(source, FolderSource) or is_mlflow_address(spec):
+        return Search([Found(spec, (source.location, *source.aliases))])
+    search, models = Search(), set[str]()
 
     def on_denied(error: AccessDeniedError) -> None:
-        warn(f"A folder was not searched for models: {error}")
+        location, _, reason = str(error).partition(": ")
+        search.skip(location, reason)
+
+    async def found(name: str, *others: str, is_adapter: bool = False) -> Found:
+        places = tuple(first_part(_at(source.location, each)) for each in (name, *others))
+        is_loose = bool(name) and not name.endswith("/")
+        is_certain = not (is_loose and name.lower().endswith(_ANY_DATA))
+        label = await _name(source, name)
+        return Found(_at(source.pinned, name), places, label, is_adapter, is_certain)
 
     walk = source.walk(DEPTH, MAX_ENTRIES, once=True, on_denied=on_denied)
     async for subfolder, files, folders in walk:
-        is_export = subfolder[: subfolder.rfind("/", 0, -1) + 1] in models
-        here = list(_models(files, is_export))
+        location = _at(source.location, subfolder)
+        folders[:] = [f for f in folders if not watched.ignores(f"{location}/{f}")]
+        for folder, reason in list(_closed_folders(subfolder, folders)):
+            folders.remove(folder)
+            search.skip(f"{location}/{folder}", reason)
+        if pieces := ranks.ranks_among(files):
+            search.skip(location, f"{first_few(pieces)}: these are {ranks.REASON}")
+            files = [name for name in files if name not in pieces]
+        is_adapter = "adapter_config.json" in files
+        here = list(_models(location, files))
+        for names in here:
+            paths = (subfolder + name for name in names)
+            search.models.append(await found(*paths, is_adapter=is_adapter))
         if any("" in names for names in here):
             models.add(subfolder)
             folders[:] = [
                 f for f in folders if PIPELINE_INDEX not in files and not _MODULE.match(f)
             ]
-        folders[:] = [
-            f for f in folders if not watched.ignores(_at(source.location, subfolder + f))
-        ]
-        found += [
-            Found(
-                _at(source.pinned, subfolder + names[0]),
-                tuple(first_part(_at(source.location, subfolder + name)) for name in names),
-            )
-            for names in here
-        ]
-    return [model for model in found if not watched.ignores(model.locations[0])]
+            continue
+        is_export = subfolder[: subfolder.rfind("/", 0, -1) + 1] in models
+        is_described = is_adapter or "config.json" in files
+        if foreign := [name for name in files if sets.is_foreign(name) or name.endswith(".distcp")]:
+            search.skip(location, f"Not in a format that is read: {first_few(foreign)}.")
+            if is_described and not (here or is_export):
+                search.unreadable.append(await found(subfolder))
+        elif _is_empty_download(location, files, folders) and not (here or pieces):
+            search.skip(location, "No weights were downloaded.")
+    search.models[:] = [m for m in search.models if not watched.ignores(m.locations[0])]
+    search.skipped[:] = [entry for entry in search.skipped if not watched.ignores(entry.source)]
+    return search
 
 
 def _at(top: str, name: str) -> str:
     return f"{top.rstrip('/')}/{name}".rstrip("/")
 
 
-def _models(files: Sequence[str], is_export: bool) -> Iterator[tuple[str, ...]]:
+def _closed_folders(subfolder: str, folders: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The folders not to enter, each with the reason."""
+    has_ranks = sum(bool(_RANK_FOLDER.fullmatch(folder)) for folder in folders) > 1
+    for folder in folders:
+        if subfolder.count("/") >= DEPTH:
+            yield folder, f"It lies more than {DEPTH} folders down. Give a folder nearer to it."
+        elif repository := _OTHER_REPOSITORY.fullmatch(folder):
+            yield folder, f"It is a {repository['kind']} from the Hub, not a model."
+        elif has_ranks and _RANK_FOLDER.fullmatch(folder):
+            yield folder, f"It is one of the {ranks.REASON}"
+
+
+def _is_empty_download(location: str, files: Sequence[str], folders: Sequence[str]) -> bool:
+    """Loading a tokenizer or a config leaves a snapshot of just that in the Hub's cache."""
+    snapshot = _SNAPSHOT.fullmatch(location.replace("\\", "/"))
+    is_top = bool(snapshot and location.endswith(snapshot["commit"]))
+    return is_top and bool(files) and all(map(_MODULE.match, folders))
+
+
+def _models(location: str, files: Sequence[str]) -> Iterator[tuple[str, ...]]:
     """For each model in one folder, the names that stand for it. "" is the folder itself."""
     candidates = sets.weight_sets(filter(sets.is_weights, files))
     standalone = [each for each in candidates if each.is_standalone]
@@ -76,9 +140,30 @@ def _models(files: Sequence[str], is_export: bool) -> Iterator[tuple[str, ...]]:
         yield "", PIPELINE_INDEX
     elif others and (others[0].is_whole_model or (described and len(others) == 1)):
         yield "", others[0].name
-    elif not candidates and described and not is_export and any(map(sets.is_foreign, files)):
-        yield ("",)  # Pickle or ONNX alone: better to fail with the advice than to go unseen.
     else:
         standalone += others
     for each in standalone:
         yield (each.name, "") if len(candidates) == 1 else (each.name,)
+    if not candidates and not described:
+        yield from ((name,) for name in files if ollama.model_name(f"{location}/{name}"))
+
+
+async def _name(source: Source, path: str) -> str:
+    """A model's path below the folder that is searched, or the name that its store gives it."""
+    location = _at(source.location, path).replace("\\", "/")
+    folder, file = posixpath.split(path)
+    top = source.location.replace("\\", "/").rstrip("/")
+    if snapshot := _SNAPSHOT.fullmatch(location):
+        name = suggest_name(f"{top}/{folder}".rstrip("/").split("/"), file or None)
+        refs = f"{snapshot['cached']}/refs/main"
+        if refs.startswith(f"{top}/"):
+            with suppress(SourceError):
+                main = await source.open(refs.removeprefix(f"{top}/"))
+                if (await main.read(0, min(main.size, 64))).strip() != snapshot["commit"].encode():
+                    return f"{name}@{snapshot['commit'][:7]}"
+        return name
+    if not path or (file and ollama.model_name(location)):
+        return ""
+    last = suggest_name([posixpath.basename(folder or top)], file or None)
+    name = folder if last == posixpath.basename(folder) else posixpath.join(folder, last)
+    return f"{posixpath.basename(top)}/{name}" if _STAGE.match(name) and top else name

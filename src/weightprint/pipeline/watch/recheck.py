@@ -61,7 +61,7 @@ class Rechecks:
     problems: tuple[Outcome, ...]
     """Entries of the watch list, or the list itself, that could not be read."""
     warnings: tuple[str, ...] = ()
-    """Subfolders that may not be read. Many disks have one, so they do not fail the run."""
+    """What the search passed over. Many disks have some, so that does not fail the run."""
 
 
 async def list_rechecks(
@@ -91,7 +91,13 @@ async def list_rechecks(
     for spec in (*watched.sources, *watch):
         try:
             async with opened(store, spec, credentials) as source:
-                found += await find_models(spec, source, watched, warnings.append)
+                search = await find_models(spec, source, watched)
+            # A model in a format that is not read fails, with the advice on how to convert it.
+            found += [*search.models, *search.unreadable]
+            failing = {model.locations[0] for model in search.unreadable}
+            warnings += [
+                f"Skipped {s.source}: {s.reason}" for s in search.skipped if s.source not in failing
+            ]
         except WeightprintError as error:
             problems += _unreadable(public_form(spec), error, entries)
     for entry in (entry for entry in entries if entry.damaged):

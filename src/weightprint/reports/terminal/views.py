@@ -76,6 +76,10 @@ def models_view(models: Sequence[Model]) -> RenderableType:
 
 def indexed_view(indexed: Indexed) -> RenderableType:
     models, pairs = indexed.models, indexed.pairs
+    lines = [safe(f"{each.source}: {each.reason}") for each in indexed.skipped if not each.failed]
+    passed = [Group(Text("Skipped:", "bold"), *(Padding.indent(line, 2) for line in lines))]
+    if not models:
+        return spaced(passed if lines else [])
     skipped = [
         safe(f"{model.name}: skipped {counted(len(model.skipped), 'tensor')} (see --json)", "dim")
         for model in models
@@ -83,7 +87,7 @@ def indexed_view(indexed: Indexed) -> RenderableType:
     ]
     views: list[RenderableType] = [Group(models_view(models), *skipped)]
     views += [pairs_table(pairs)] if pairs else [] if indexed.unread else [Text(NO_RELATIVES)]
-    return spaced([*views, *unread_view(indexed.unread)])
+    return spaced([*views, *unread_view(indexed.unread), *(passed if lines else ())])
 
 
 def unread_view(unread: Sequence[Unread]) -> Iterator[RenderableType]:
