@@ -46,7 +46,11 @@ def local_path(spec: str) -> Path | None:
     if scheme_of(spec) == "file":
         # file:///C:/models names a drive, and file://localhost/ this machine.
         spec = re.sub(r"(?i)^\s*file://(localhost(?=/))?(/(?=[a-z]:))?", "", unquote(spec))
-    elif is_mlflow_address(spec) or scheme_of(spec) or (public_form(spec) != spec and not os.path.lexists(spec)):
+    elif (
+        is_mlflow_address(spec)
+        or scheme_of(spec)
+        or (public_form(spec) != spec and not os.path.lexists(spec))
+    ):
         return None
     return Path(os.path.expanduser(spec))  # noqa: PTH111  (Path's raises on an unknown ~name)
 
