@@ -5,7 +5,8 @@ The libraries need an environment of their own, with PyTorch for the CPU:
     pip install torch transformers psutil loguru accelerate peft bitsandbytes compressed-tensors
     pip install --no-deps autoawq auto-gptq gptqmodel
     pip install logbar pypcre device-smi threadpoolctl tokenicer defuser pillow datasets torchao
-    pip install --no-deps mlx mlx-cpu mlx-lm optimum-quanto comfy-kitchen nvidia-modelopt
+    pip install --no-deps mlx mlx-cpu mlx-lm optimum-quanto comfy-kitchen diffusers
+    pip install nvidia-modelopt
     python -m benchmarks.decoders --python THAT/bin/python
 
 Only MLX's files come with a config, so this also tests that each layout is recognised.
@@ -28,7 +29,8 @@ TOLERANCES = {"F32": 1e-5, "F16": 2**-10, "BF16": 2**-7}
 
 
 def check_packed(work: Path, case: str, settings: weightprint.Settings) -> tuple[bool, str]:
-    stored, base = work / case / "stored", work / "base"
+    stored, base = work / case / "stored", work / case / "base"
+    base = base if base.exists() else work / "base"
     with (
         weightprint.open_checkpoint(stored) as ours,
         weightprint.open_checkpoint(work / case / "expected") as theirs,
@@ -38,21 +40,23 @@ def check_packed(work: Path, case: str, settings: weightprint.Settings) -> tuple
         errors = {}
         for name, tensor in theirs.tensors.items():
             values = ours.tensor(name)
-            floor = 1e-6 * values.std()  # Undoing a rotation sums values that may cancel.
+            floor = 1e-6 * np.abs(values).max(axis=-1, keepdims=True)  # A rotation's sums cancel.
             agrees &= np.allclose(values, theirs.tensor(name), TOLERANCES[tensor.dtype], floor)
             errors[name] = np.linalg.norm(values - original.tensor(name))
     weightprint.index(stored, name=case, settings=settings)
     tensors = Store.open(settings).fingerprint(case).tensors
-    ratios = [error / tensors[name].noise for name, error in errors.items()]
+    parts = {n: [t for t in tensors.values() if t.name.partition("[")[0] == n] for n in errors}
+    ratios = [errors[n] / np.linalg.norm([t.noise for t in parts[n]]) for n in errors]
     kind = weightprint.compare(base, case, settings=settings).kind
     exact = weightprint.verify(case, base=base, expect="quantized", exact=True, settings=settings)
     noise = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    storage = tensors[next(iter(errors))].storage
+    storage = next(iter(parts.values()))[0].storage
     return agrees, f"{storage} | {noise} | {kind} | {'passes' if exact.ok else 'fails'}"
 
 
 def check_adapter(work: Path, case: str, settings: weightprint.Settings) -> tuple[bool, str]:
-    weightprint.index(work / case / "stored", name=case, settings=settings)
+    base = work / case / "base" if case in ("adapter-diffusers", "adapter-kohya") else None
+    weightprint.index(work / case / "stored", name=case, base=base, settings=settings)
     weightprint.index(work / case / "expected", name=f"{case}-merged", settings=settings)
     ours, theirs = map(Store.open(settings).fingerprint, (case, f"{case}-merged"))
     sketch_errors, norm_errors = [], []
@@ -89,7 +93,7 @@ def main() -> int:
             if failure:
                 print(f"| {case} | did not run: {failure} | | | | |")
                 continue
-            check = check_adapter if case.startswith("peft") else check_packed
+            check = check_adapter if case.startswith(("peft", "adapter")) else check_packed
             agrees, cells = check(work, case, weightprint.Settings(home=work / case / "home"))
             all_agree &= agrees
             print(f"| {case} | {'yes' if agrees else 'NO'} | {cells} |", flush=True)

@@ -276,6 +276,12 @@ ADAPTERS = {
         "use_rslora": True,
         "modules_to_save": ["lm_head"],
     },
+    "peft-dora": {"target_modules": ["q_proj", "down_proj", "embed_tokens"], "use_dora": True},
+    "peft-dora-conv1d": {"target_modules": ["c_attn", "c_proj"], "use_dora": True},
+    **{
+        f"peft-{start}": {"target_modules": ["q_proj"], "init_lora_weights": start}
+        for start in ("orthogonal", "mica", "nora")
+    },
     "peft-conv1d": {"target_modules": ["c_attn", "c_proj"]},
 }
 
@@ -323,6 +329,105 @@ def write_adapter(model, folder, options):
     tuned.merge_and_unload().save_pretrained(folder / "expected")
 
 
+def write_mlx_adapter(model, folder, kind):
+    import mlx.core as mx
+    from mlx.utils import tree_flatten, tree_map, tree_unflatten
+    from mlx_lm.tuner.utils import linear_to_lora_layers
+    from mlx_lm.utils import load_model
+
+    copy.deepcopy(model).float().save_pretrained(folder / "base")
+    tuned, _ = load_model(folder / "base")
+    tuned.freeze()
+    settings = {"rank": 8, "scale": 2.0, "dropout": 0.0}
+    linear_to_lora_layers(tuned, 1, settings, use_dora=kind == "dora")
+    tuned.update(
+        tree_map(lambda p: p + 0.01 * mx.random.normal(p.shape), tuned.trainable_parameters())
+    )
+    config = {"model": str(folder / "base"), "fine_tune_type": kind, "lora_parameters": settings}
+    for name in ("stored", "expected"):
+        (folder / name).mkdir()
+    (folder / "stored/adapter_config.json").write_text(json.dumps(config))
+    factors = dict(tree_flatten(tuned.trainable_parameters()))
+    mx.save_safetensors(str(folder / "stored/adapters.safetensors"), factors)
+    fused = [
+        (name, layer.fuse()) for name, layer in tuned.named_modules() if hasattr(layer, "fuse")
+    ]
+    tuned.update_modules(tree_unflatten(fused))
+    merged = dict(tree_flatten(tuned.parameters()))
+    mx.save_safetensors(str(folder / "expected/model.safetensors"), merged)
+
+
+def write_diffusers_adapter(_, folder, kind):
+    """A small UNet's LoRA as diffusers saves it, or as diffusers converts that for kohya."""
+    sys.modules["torchao"] = None
+    import diffusers
+    import peft
+
+    unet = diffusers.UNet2DConditionModel(
+        block_out_channels=(32, 64),
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        layers_per_block=1,
+        cross_attention_dim=48,
+    )
+    unet.save_pretrained(folder / "base")
+    # The conversion for kohya takes alpha to be the rank.
+    config = peft.LoraConfig(
+        r=4,
+        lora_alpha=4 if kind == "kohya" else 12,
+        target_modules=["to_q", "to_k", "to_out.0", "conv1"],
+    )
+    unet.add_adapter(config)
+    for name, parameter in unet.named_parameters():
+        if "lora_B" in name:
+            parameter.data += 0.01 * torch.randn_like(parameter)
+    state = peft.get_peft_model_state_dict(unet)
+    if kind == "kohya":
+        state = {f"unet.{name}": tensor for name, tensor in state.items()}
+        write(folder / "stored", diffusers.utils.convert_state_dict_to_kohya(state))
+    else:
+        diffusers.loaders.StableDiffusionLoraLoaderMixin.save_lora_weights(
+            folder / "stored", state, unet_lora_adapter_metadata=config.to_dict()
+        )
+    unet.fuse_lora()
+    unet.unload_lora()
+    unet.save_pretrained(folder / "expected")
+
+
+def write_modelopt_experts(_, folder):
+    """ModelOpt's export of one stack of Llama 4's experts, which is [expert, in, out]."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export.unified_export_hf import _export_quantized_weight
+    from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
+
+    config = transformers.Llama4TextConfig(
+        hidden_size=128, intermediate_size=96, num_local_experts=4
+    )
+    model = torch.nn.ModuleDict({"experts": Llama4TextExperts(config)})
+    for parameter in model.parameters():
+        parameter.normal_(0, 0.02)
+    write(folder / "base", model.state_dict())
+    mtq.quantize(model, mtq.FP8_DEFAULT_CFG, lambda m: m["experts"](torch.randn(8, 128)))
+    experts, expected = model["experts"], {}
+    for name in ("gate_up_proj", "down_proj"):
+        quantizer = getattr(experts, f"{name}_weight_quantizer")
+        expected[f"experts.{name}"] = quantizer(getattr(experts, name).data)
+        _export_quantized_weight(experts, torch.float32, name)
+    write(folder / "stored", {n: t for n, t in model.state_dict().items() if "quantizer" not in n})
+    write(folder / "expected", expected)
+
+
+WRITERS = {
+    "modelopt-experts": write_modelopt_experts,
+    **{f"adapter-mlx-{kind}": partial(write_mlx_adapter, kind=kind) for kind in ("lora", "dora")},
+    **{
+        f"adapter-{kind}": partial(write_diffusers_adapter, kind=kind)
+        for kind in ("diffusers", "kohya")
+    },
+}
+"""Cases that write a base of their own."""
+
+
 def main(source, folder, *cases):
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
@@ -332,9 +437,11 @@ def main(source, folder, *cases):
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0))
     model.save_pretrained(Path(folder, "base"))
     failures = {}
-    for case in cases or (*QUANTIZERS, *ADAPTERS):
+    for case in cases or (*QUANTIZERS, *WRITERS, *ADAPTERS):
         try:
-            if case in ADAPTERS:
+            if case in WRITERS:
+                WRITERS[case](model, Path(folder, case))
+            elif case in ADAPTERS:
                 write_adapter(model, Path(folder, case), ADAPTERS[case])
             else:
                 write_quantized(model, Path(folder, case), QUANTIZERS[case])

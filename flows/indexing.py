@@ -54,6 +54,7 @@ async def index_model(
     allow_nonfinite: bool = False,
     sha256: bool = False,
     parents: Texts = (),
+    base: Text = "",
 ) -> Indexed:
     """Fingerprint a checkpoint and record its lineage against the catalogue.
 
@@ -74,6 +75,7 @@ async def index_model(
         allow_nonfinite: Take NaN and Inf as 0, with a warning, rather than fail.
         sha256: Also record the SHA-256 of each weight file.
         parents: Declare what it was made from: names in the catalogue, or sources to index first.
+        base: The model to apply an adapter to, in place of any that it names.
     """
     request = IndexRequest(
         with_signature(model),
@@ -86,6 +88,7 @@ async def index_model(
         max_tensor_bytes=max_tensor_bytes or None,
         allow_nonfinite=allow_nonfinite,
         sha256=sha256,
+        base=with_signature(base) or None,
     )
     where, secrets = await load_blocks(store, credentials)
 
@@ -116,8 +119,11 @@ async def run_request(
 ) -> Indexed:
     """Run `index-model` for a request, without showing Prefect the signature of its URL."""
     options = {name: value for name, value in asdict(request).items() if value is not None}
-    with signature_withheld(options.pop("source")) as model:
+    with (
+        signature_withheld(options.pop("source")) as model,
+        signature_withheld(options.pop("base", "")) as base,
+    ):
         indexed: Indexed = await index_model(
-            model, runner=runner, store=store, credentials=credentials, **options
+            model, runner=runner, store=store, credentials=credentials, base=base, **options
         )
     return indexed

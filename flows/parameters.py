@@ -39,7 +39,7 @@ Texts = Annotated[
 
 AnyBlock = TypeVar("AnyBlock", bound=Block)
 
-_signed_source: ContextVar[str | None] = ContextVar("signed_source", default=None)
+_signed_sources: ContextVar[tuple[str, ...]] = ContextVar("signed_sources", default=())
 
 
 async def load_blocks(
@@ -63,14 +63,13 @@ async def _load(kind: type[AnyBlock], name: str | None) -> AnyBlock | None:
 @contextmanager
 def signature_withheld(source: str) -> Iterator[str]:
     """The form of a source to pass to a flow that is called in this block."""
-    token = _signed_source.set(source)
+    token = _signed_sources.set((source, *_signed_sources.get()))
     try:
         yield public_form(source)
     finally:
-        _signed_source.reset(token)
+        _signed_sources.reset(token)
 
 
 def with_signature(source: str) -> str:
     """What `signature_withheld` was given, inside the flow that got the other form."""
-    signed = _signed_source.get()
-    return signed if signed and public_form(signed) == source else source
+    return next((one for one in _signed_sources.get() if public_form(one) == source), source)

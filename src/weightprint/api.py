@@ -55,6 +55,7 @@ def index(
     max_tensor_bytes: int | None = None,
     allow_nonfinite: bool = False,
     sha256: bool = False,
+    base: Spec | None = None,
     force: bool = False,
     settings: Settings | None = None,
     credentials: Credentials | None = None,
@@ -73,6 +74,7 @@ def index(
         max_tensor_bytes: Skip any larger tensor, with a warning.
         allow_nonfinite: Take NaN and Inf as 0, with a warning, rather than fail.
         sha256: Also record the SHA-256 of each weight file, in a second pass.
+        base: The model to apply an adapter to, in place of any that it names.
         force: Read every shard again, even if it has not changed.
     """
     options = IndexOptions(
@@ -82,6 +84,7 @@ def index(
         max_tensor_bytes=max_tensor_bytes,
         allow_nonfinite=allow_nonfinite,
         sha256=sha256,
+        base=None if base is None else spec_of(base),
     )
     requests = IndexRequest.for_each(list(map(spec_of, sources)), options, name=name, force=force)
     run = index_recursively if recursive else Session.index

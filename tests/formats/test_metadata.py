@@ -115,7 +115,7 @@ def test_an_adapter_needs_its_config(files, message):
         plan(ADAPTER | files)
 
 
-def test_a_gguf_adapter_is_refused_with_its_base(tmp_path):
+def test_a_gguf_adapter_names_its_base(tmp_path):
     keys = {"general.type": "adapter", "general.base_model.0.repo_url": "https://hf.co/o/a"}
-    with pytest.raises(FormatError, match="GGUF LoRA adapter for o/a"):
-        plan(write_gguf(tmp_path / "m.gguf", {"w.lora_a": MATRIX}, keys=keys))
+    checkpoint = plan(write_gguf(tmp_path / "m.gguf", {"w.lora_a": MATRIX}, keys=keys))
+    assert (checkpoint.adapter.tool, checkpoint.hints.claimed_parents) == ("llama.cpp", ("o/a",))

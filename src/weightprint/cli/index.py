@@ -52,6 +52,10 @@ def index(
     sha256: Annotated[
         bool, typer.Option("--sha256", help="Also record the SHA-256 of each weight file.")
     ] = False,
+    base: Annotated[
+        str | None,
+        typer.Option("--base", metavar="MODEL", help="The model to apply an adapter to."),
+    ] = None,
     force: Annotated[
         bool, typer.Option("--force", help="Read every shard again, changed or not.")
     ] = False,
@@ -74,6 +78,7 @@ def index(
         max_tensor_bytes=max_tensor_bytes,
         allow_nonfinite=allow_nonfinite,
         sha256=sha256,
+        base=base,
     )
     requests = IndexRequest.for_each(sources, options, name=name, force=force)
     run = index_recursively if recursive else Session.index

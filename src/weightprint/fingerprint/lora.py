@@ -2,6 +2,8 @@
 
 Sketches are linear, so they come out as those of the merged weights. Norms are estimated. Hashes
 only mark which lines changed: they are not those of the merged values.
+
+DoRA alone needs the weights, and is then exact.
 """
 
 import hashlib
@@ -9,6 +11,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from weightprint.fingerprint import kernel
 from weightprint.fingerprint.kernel.schedule import schedule_range
@@ -45,6 +48,38 @@ def add_product(
     return TensorEntry(summary, start, noise_start)
 
 
+def rescale_sum(
+    writer: PartWriter,
+    base: Fingerprint,
+    name: str,
+    weights: Floats,
+    left: Floats,
+    right: Floats,
+    norms: Floats,
+) -> TensorEntry | None:
+    """DoRA: write `weights + left @ right`, with its rows or its columns scaled to `norms`.
+
+    None unless `weights`, which is overwritten, is the matrix `name` of `base`.
+    """
+    from weightprint.fingerprint.arrays import fingerprint_arrays  # It imports ml_dtypes.
+
+    summary = base.tensors[name]
+    if fingerprint_arrays({name: weights}).tensors[name].hash != summary.hash:
+        return None
+    np.nan_to_num(weights, copy=False, posinf=0, neginf=0)
+    weights += left @ right
+    lengths = np.linalg.norm(weights, axis=int(norms.shape[1] == 1), keepdims=True)
+    weights *= np.divide(norms, lengths, out=np.zeros_like(norms), where=lengths > 0)
+    merged = fingerprint_arrays({name: weights})
+    start, noise_start = writer.lengths["norms"], writer.lengths["noise"]
+    for lines in (merged.rows(name), merged.columns(name)):
+        _write(writer, lines.sketches, lines.norms**2, lines.hashes)
+    writer.append("noise", base.rows(name).noise)
+    new = merged.tensors[name]
+    summary = replace(summary, hash=new.hash, norm=new.norm, mean=new.mean, simhash=new.simhash)
+    return TensorEntry(summary, start, noise_start)
+
+
 def _product_rows(left: Floats, right: Floats) -> Lines:
     """The rows of `left @ right`, which is never formed. A row of zeros has hash 0."""
     squares = np.einsum("ij,ij->i", left @ (right @ right.T), left)
@@ -59,12 +94,17 @@ def _write_sum(writer: PartWriter, lines: Lines, change: Lines, inner: float) ->
     """Returns the sum of squares and the simhash."""
     products = lines.norms.astype(np.float64) * change.norms
     cosine = np.clip(inner / products.sum(), -1, 1) if products.any() else 0
-    sums = np.zeros((len(lines), BINS + 2), np.float32)
-    sums[:, :BINS] = lines.sketches + change.sketches
-    sums[:, BINS] = np.maximum(lines.norms**2 + change.norms**2 + 2 * cosine * products, 0)
+    squares = np.maximum(lines.norms**2 + change.norms**2 + 2 * cosine * products, 0)
+    return _write(writer, lines.sketches + change.sketches, squares, lines.hashes + change.hashes)
+
+
+def _write(
+    writer: PartWriter, sketches: Floats, squares: Floats, hashes: NDArray[np.uint32]
+) -> tuple[float, str]:
+    sums = np.zeros((len(sketches), BINS + 2), np.float32)
+    sums[:, :BINS], sums[:, BINS] = sketches, squares
     folded = np.zeros((BINS, BINS))
-    hashes = lines.hashes + change.hashes
-    packed, squared_norm = kernel.pack(sums, hashes, schedule_range(0, len(lines)), folded)
+    packed, squared_norm = kernel.pack(sums, hashes, schedule_range(0, len(sums)), folded)
     for array, items in packed._asdict().items():
         writer.append(array, items)
     return squared_norm, np.packbits(folded > 0).tobytes().hex()

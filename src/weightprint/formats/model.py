@@ -128,7 +128,7 @@ class Hints:
 
 @dataclass(frozen=True, slots=True)
 class Adapter:
-    """A PEFT adapter's `adapter_config.json`. Ranks are taken from the factors themselves."""
+    """An adapter's settings, in PEFT's terms. Ranks are taken from the factors themselves."""
 
     base: str | None
     """`base_model_name_or_path`."""
@@ -140,6 +140,14 @@ class Adapter:
     rslora: bool = False
     dora: bool = False
     fan_in_fan_out: bool = False
+    tool: str = "PEFT"
+    """Whose conventions it follows: PEFT, diffusers, kohya, MLX or llama.cpp."""
+    scale: float | None = None
+    """In place of alpha over the rank. A module's own `alpha` tensor comes before either."""
+    components: dict[str, "Adapter"] = field(default_factory=dict)
+    """The settings for the modules whose names start with each prefix."""
+    obstacle: str | None = None
+    """Why it cannot be applied, if its settings show that."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,6 +25,8 @@ class IndexOptions:
     max_tensor_bytes: int | None = None
     allow_nonfinite: bool = False
     sha256: bool = False
+    base: str | None = None
+    """The model that an adapter is applied to, in place of any that it names."""
 
     @property
     def filters(self) -> tuple[set[str], set[str], int | None]:

@@ -1,7 +1,5 @@
 """From a source to its logical matrices, reading only headers and the small files beside them."""
 
-import posixpath
-import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
@@ -16,11 +14,10 @@ from weightprint.grouping import grouped
 from weightprint.sources.base import File, Source
 
 from . import ranks
+from .adapters import read_adapter
 from .files import Component, Layout, find_layout
 from .shards import Contents, read_contents
 from .side_files import open_if_present, read_card, read_json
-
-_LORA_FACTOR = re.compile(r"[._]lora[._](embedding_)?([AaBb]|up|down)\b")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +39,7 @@ async def read_checkpoint(source: Source, selection: Selection = EVERYTHING) -> 
     warnings = list(layout.warnings)
     networks = [await _read_network(source, each, warnings) for each in layout.components]
     main, network = layout.components[0], networks[0]
-    adapter = await _read_adapter(source, main, network.contents, warnings)
+    adapter = await read_adapter(source, main, network.contents, warnings)
     card_name = "README.md" if main.prefix else main.beside("README.md")
     card = await _read_label(source, card_name, read_card, warnings)
     state = await _read_label(source, main.beside("trainer_state.json"), read_json, warnings)
@@ -123,25 +120,6 @@ async def _read_label(
     except AccessDeniedError as error:
         warnings.append(f"{str(error).rstrip('.')}. It was ignored.")
         return {}
-
-
-async def _read_adapter(
-    source: Source, component: Component, contents: Contents, warnings: list[str]
-) -> Adapter | None:
-    is_named_so = posixpath.basename(component.files[0]).startswith("adapter_model")
-    if not is_named_so and not any(
-        "lora" in n and _LORA_FACTOR.search(n) for n in contents.tensors
-    ):
-        return None
-    if file := await open_if_present(source, component.beside("adapter_config.json")):
-        return metadata.parse_adapter(file.location, await read_json(file))
-    if is_named_so:
-        raise FormatError(
-            f"{source.location}: this is an adapter, but the adapter_config.json that names its "
-            "base and its scale is missing. Put it beside the weights."
-        )
-    warnings.append("There is no adapter_config.json, so LoRA factors are read as they are.")
-    return None
 
 
 def _hints(

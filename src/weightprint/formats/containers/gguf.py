@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 
-from weightprint.errors import FormatError, first_few
+from weightprint.errors import FormatError
 from weightprint.formats import metadata
 from weightprint.formats.limits import quoted
 from weightprint.formats.matrices import plain_matrices
@@ -55,11 +55,7 @@ class Gguf(Container):
     async def read_weights(self, source: Source, tensors: Tensors, config: Config) -> Weights:
         hints, converter = metadata.from_gguf(config), Converter(config)
         if config.get("general.type") == "adapter":
-            bases = first_few(hints.claimed_parents) or "another model"
-            raise FormatError(
-                f"{source.location}: this is a GGUF LoRA adapter for {bases}, not a model. Give "
-                "the PEFT folder that it was made from, or merge it with llama-export-lora."
-            )
+            return Weights(*plain_matrices(source.location, tensors.values()), hints)
         undecodable = {entry.name: entry for entry in scaled_apart(tensors)}
         rest = (tensor for name, tensor in tensors.items() if name not in undecodable)
         plain, skipped = plain_matrices(source.location, rest)

@@ -21,24 +21,29 @@ from weightprint.fingerprint.storage.manifest import Manifest, merge
 from weightprint.lineage.search.signature import signature
 from weightprint.results import Model, SkippedTensor
 from weightprint.sources.base import Source
+from weightprint.sources.credentials import Credentials
 from weightprint.sources.spec import names_a_file
 from weightprint.store.files import MANIFEST_SUFFIX
 from weightprint.store.gc import RunFiles
 from weightprint.store.store import Store
 
-from .adapters import apply_adapter
+from .merging import apply_adapter
 from .types import AdapterPlan, ModelPlan, ShardResult
 
 log = logging.getLogger(__name__)
 
 
 async def merge_source(
-    store: Store, source: Source, plan: ModelPlan, results: Sequence[ShardResult]
+    store: Store,
+    source: Source,
+    plan: ModelPlan,
+    results: Sequence[ShardResult],
+    credentials: Credentials | None = None,
 ) -> Model:
     if missing := {shard.file for shard in plan.shards} - {result.file for result in results}:
         raise UsageError(f"{plan.name} is not recorded: no result for {first_few(sorted(missing))}")
     try:
-        model = await _merge(store, source, plan, results)
+        model = await _merge(store, source, plan, results, credentials)
     except MissingFileError:
         if plan.adapter:
             await run_sync(_check_base, store, plan.adapter)
@@ -49,11 +54,17 @@ async def merge_source(
 
 
 async def _merge(
-    store: Store, source: Source, plan: ModelPlan, results: Sequence[ShardResult]
+    store: Store,
+    source: Source,
+    plan: ModelPlan,
+    results: Sequence[ShardResult],
+    credentials: Credentials | None,
 ) -> Model:
     manifest = await run_sync(_join, store, plan)
     if plan.adapter:
-        manifest = await apply_adapter(store, source, plan.adapter, manifest, plan.folder)
+        manifest = await apply_adapter(
+            store, source, plan.adapter, manifest, plan.folder, credentials
+        )
     checks = (stamp.confirm(source) for stamp in plan.stamps)
     for error in await asyncio.gather(*checks, return_exceptions=True):
         if error:

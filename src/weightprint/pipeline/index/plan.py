@@ -33,6 +33,8 @@ async def plan_source(
     checkpoint = await read_checkpoint(source, selection)
     _refuse_if_weightless(source, checkpoint, request)
     adapter = await plan_adapter(store, source, checkpoint, request, index_base)
+    if adapter and adapter.is_given:  # Rechecks find it by name, from any folder and with no URL.
+        name_request = replace(name_request, options=replace(request.options, base=adapter.base))
     tokens = await read_tokens(source, checkpoint)
     stamps = {}
     for file_name in sorted({*checkpoint.files}.union(*map(_files_of, checkpoint.shards))):

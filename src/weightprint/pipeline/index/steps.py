@@ -64,7 +64,7 @@ async def merge_shards(
 ) -> Model:
     """Record the model, if every shard is there and its files have not changed since the plan."""
     async with opened(store, plan.source, credentials) as source:
-        model = await merge_source(store, source, plan, results)
+        model = await merge_source(store, source, plan, results, credentials)
     await follow_renames(store, model, credentials)
     return model
 
@@ -93,7 +93,8 @@ async def index_model(
             with await OPEN_SHARDS.lease():
                 return await read_shard(store, source, shard, on_bytes)
 
-        model = await merge_source(store, source, plan, await for_each_shard(plan, read))
+        results = await for_each_shard(plan, read)
+        model = await merge_source(store, source, plan, results, credentials)
     await follow_renames(store, model, credentials)
     for warning in model.warnings:
         log.warning("%s: %s", model.name, warning)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, fields
 
 from weightprint.base17.write import ShardOutput
 from weightprint.errors import SourceChangedError, UsageError
-from weightprint.formats.checkpoint.peft import Update
-from weightprint.formats.model import Shard
+from weightprint.formats.checkpoint.updates import Update
+from weightprint.formats.model import Adapter, Shard
 from weightprint.sources.base import File, Source
 from weightprint.sources.spec import public_form
 from weightprint.store.naming import NameRequest, is_storable
@@ -137,7 +137,11 @@ class AdapterPlan:
     manifest: str
     """The path of the base's manifest."""
     updates: tuple[Update, ...] = field(repr=False)
-    fan_in_fan_out: bool
+    whole: dict[str, str] = field(repr=False)
+    """The adapter's tensors that replace the base's, each with its name in a loaded model."""
+    settings: Adapter = field(repr=False)
+    is_given: bool
+    """Whether the user chose the base, and not the adapter."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -247,7 +247,7 @@ async def confirm_unchanged(
             return None
         # Finished shards may still add up to another model: one fewer, or those of a killed run.
         results = [await read_shard(store, source, shard, lambda _: None) for shard in plan.shards]
-        model = await merge_source(store, source, plan, results)
+        model = await merge_source(store, source, plan, results, credentials)
     if (model.id, model.claimed_parents) != (known.model.id, known.model.claimed_parents):
         return None
     await run_sync(record_lineage, store, model.name)

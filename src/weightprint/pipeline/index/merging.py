@@ -1,0 +1,181 @@
+"""Apply a planned adapter: its base's fingerprint, with the lines that it changes rewritten."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+
+import numpy as np
+from anyio.to_thread import run_sync
+
+from weightprint.errors import SourceNotFoundError
+from weightprint.fingerprint.lora import add_product, rescale_sum
+from weightprint.fingerprint.model import Fingerprint
+from weightprint.fingerprint.storage.manifest import Manifest, TensorEntry, merge
+from weightprint.fingerprint.storage.parts import PartWriter
+from weightprint.formats.checkpoint.reader import read_checkpoint
+from weightprint.formats.checkpoint.targets import Targets
+from weightprint.formats.checkpoint.updates import Update, read_finite, read_matrix, refusal
+from weightprint.formats.encodings.base import Floats
+from weightprint.formats.model import Hints, Matrix
+from weightprint.formats.roles import role_of
+from weightprint.pipeline.resolve import opened
+from weightprint.sources.base import Source
+from weightprint.sources.credentials import Credentials
+from weightprint.store.store import Store
+
+from .types import AdapterPlan
+
+INPUT_FIRST = ("gpt2", "openai-gpt", "imagegpt")
+"""Their layers hold [in, out] whatever `fan_in_fan_out` says: `peft` corrects it as it loads."""
+GGUF_PAIRS_ROWS = {
+    "llama": True,
+    **dict.fromkeys(("qwen2", "qwen3", "gemma", "gemma2", "gemma3"), False),
+}
+"""The architectures whose GGUF adapters are applied, and whether the converter pairs the two
+halves of each query and key head. Such a file does not give the number of heads."""
+
+
+async def apply_adapter(
+    store: Store,
+    source: Source,
+    plan: AdapterPlan,
+    own: Manifest,
+    folder: str,
+    credentials: Credentials | None = None,
+) -> Manifest:
+    """`own` is the fingerprint of the adapter's files. The result shares the base's parts."""
+    base = await run_sync(store.manifest, plan.manifest)
+    whole = {plan.whole[e.summary.name]: e for e in own.entries if e.summary.name in plan.whole}
+    aliases = dict(base.hints.aliases)
+    weights = [f"{update.module}.weight" for update in plan.updates]
+    names = {*(entry.summary.name for entry in base.entries), *aliases}
+    targets = Targets(names, [*whole, *weights])
+    replacements = [_renamed(entry, targets.find(name) or name) for name, entry in whole.items()]
+    start = _overlay(base, replace(own, entries=tuple(replacements)))
+    fingerprint = store.fingerprint_of(start)
+
+    changed = [targets.find(name) or name for name in weights]
+    if twice := [name for name, count in Counter(changed).items() if count > 1]:
+        raise refusal(source, plan.settings, f"two of its modules fit {twice[0]} of {plan.base}")
+    origins = [n if n in fingerprint.tensors else aliases.get(n, n) for n in changed]
+    turned = _transposed(source, plan, fingerprint, origins)
+    writer, entries = PartWriter(store.files.write, f"{folder}/"), []
+    async with AsyncExitStack() as stack:
+        if any(update.magnitude for update in plan.updates):
+            files, matrices = await _open_base(stack, store, source, plan, credentials)
+        for update, name, origin, turn in zip(plan.updates, changed, origins, turned, strict=True):
+            left, right = await update.factors(source)
+            if plan.settings.tool == "llama.cpp":
+                left = _unpaired(source, plan, update, left, own.hints, base.hints)
+            factors = (right.T, left.T) if turn else (left, right)
+            if update.magnitude:
+                norms = (await read_finite(source, update.magnitude)).reshape(-1, 1)
+                entry = origin in matrices and await run_sync(
+                    rescale_sum,
+                    *(writer, fingerprint, origin, await read_matrix(files, matrices[origin])),
+                    *(*factors, norms.T if turn else norms),
+                )
+                if not entry:
+                    cause = f"DoRA needs the values of {origin}, and the source of {plan.base}"
+                    raise refusal(source, plan.settings, f"{cause} no longer holds them")
+                entries.append(_renamed(entry, name))
+            elif (left.any(axis=0) & right.any(axis=1)).any():
+                entry = await run_sync(add_product, writer, fingerprint, origin, *factors)
+                entries.append(_renamed(entry, name))
+    merged = _overlay(start, Manifest(tuple(entries), await run_sync(writer.close)))
+
+    present = {entry.summary.name for entry in merged.entries}
+    hints = replace(
+        base.hints,
+        claimed_parents=(not plan.is_given and own.hints.claimed_parents) or (plan.base,),
+        claimed_relation=own.hints.claimed_relation,
+        step=own.hints.step,
+        aliases=tuple(alias for alias in base.hints.aliases if alias[0] not in present),
+    )
+    skipped = tuple(entry for entry in base.skipped if entry.name not in present)
+    return replace(merged, hints=hints, skipped=skipped)
+
+
+async def _open_base(
+    stack: AsyncExitStack,
+    store: Store,
+    source: Source,
+    plan: AdapterPlan,
+    credentials: Credentials | None,
+) -> tuple[Source, dict[str, Matrix]]:
+    """DoRA rescales the base's own weights, which no sketch of their columns can follow."""
+    location = (await run_sync(store.version, plan.base)).model.source
+    try:
+        files = await stack.enter_async_context(opened(store, location, credentials))
+        return files, {matrix.name: matrix for matrix in (await read_checkpoint(files)).matrices}
+    except SourceNotFoundError:
+        cause = f"DoRA needs the weights of {plan.base}, which are no longer at {location}"
+        raise refusal(source, plan.settings, cause) from None
+
+
+def _unpaired(
+    source: Source, plan: AdapterPlan, update: Update, left: Floats, own: Hints, base: Hints
+) -> Floats:
+    """The rows of a GGUF adapter's B, in the order that fingerprints have."""
+    if own.architecture not in GGUF_PAIRS_ROWS:
+        cause = f"how llama.cpp converts an adapter for {own.architecture} is not known"
+        raise refusal(source, plan.settings, cause)
+    counts = {"attn_q": base.heads, "attn_k": base.kv_heads or base.heads}
+    part = update.module.rpartition(".")[2]
+    if not GGUF_PAIRS_ROWS[own.architecture] or part not in counts:
+        return left
+    if not (heads := counts[part]) or len(left) % (2 * heads):
+        raise refusal(source, plan.settings, f"{plan.base} does not give its number of heads")
+    return np.ascontiguousarray(left.reshape(heads, -1, 2, update.rank).swapaxes(1, 2)).reshape(
+        left.shape
+    )
+
+
+def _transposed(
+    source: Source, plan: AdapterPlan, base: Fingerprint, names: Sequence[str]
+) -> list[bool]:
+    """Whether each weight is the transpose of B @ A. Its shape tells, unless it is square."""
+    shapes = []
+    for update, name in zip(plan.updates, names, strict=True):
+        tensor = base.tensors.get(name)
+        if tensor is None or tensor.is_vector:
+            raise refusal(
+                source, plan.settings, f"{plan.base} has no indexed matrix for {update.module}"
+            )
+        shapes.append(shape := (tensor.rows, tensor.columns))
+        if update.shape not in (shape, shape[::-1]):
+            raise refusal(
+                source,
+                plan.settings,
+                f"{name} is {list(shape)} in {plan.base}, not {list(update.shape)}",
+            )
+    input_first = plan.settings.fan_in_fan_out or _is_input_first(base)
+    embeddings = [
+        update.is_embedding or (update.is_turned and role_of(name).projection == "embedding")
+        for update, name in zip(plan.updates, names, strict=True)
+    ]
+    return [
+        update.shape != shape if shape[0] != shape[1] else is_embedding or input_first
+        for update, shape, is_embedding in zip(plan.updates, shapes, embeddings, strict=True)
+    ]
+
+
+def _is_input_first(base: Fingerprint) -> bool:
+    """MLX's copy of such a model has its layers turned, as its widening projections show."""
+    widening = (t for name, t in base.tensors.items() if name.endswith("mlp.c_fc.weight"))
+    return base.hints.architecture in INPUT_FIRST and all(t.rows <= t.columns for t in widening)
+
+
+def _renamed(entry: TensorEntry, name: str) -> TensorEntry:
+    return entry._replace(summary=replace(entry.summary, name=name))
+
+
+def _overlay(under: Manifest, over: Manifest) -> Manifest:
+    """The tensors and the vocabulary of `over` take the place of those in `under`."""
+    names = {entry.summary.name for entry in over.entries}
+    has_tokens = any("tokens" in part.extents for part in over.parts)
+    entries = tuple(entry for entry in under.entries if entry.summary.name not in names)
+    parts = tuple(part for part in under.parts if not (has_tokens and "tokens" in part.extents))
+    kept = replace(under, entries=entries, parts=parts)
+    return merge([kept, over], hints=under.hints)
