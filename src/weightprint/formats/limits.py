@@ -1,5 +1,8 @@
 """How large a file may claim to be. Each limit is checked before anything is allocated for it."""
 
+import posixpath
+import re
+
 from weightprint.errors import FormatError
 from weightprint.sources.base import File
 
@@ -13,6 +16,7 @@ MAX_VECTOR_LENGTH = 1 << 22  # vectors are stored whole; the longest is a vocabu
 MAX_NESTING = 16  # a valid header nests 3 deep
 MAX_METADATA_VALUES = 1_000_000  # in a safetensors header; training tools write a few hundred
 MAX_GGUF_VALUES = 100_000  # keys and nested arrays together; real files have under a hundred
+MAX_HEADER_STEPS = 5_000_000  # a pickle's opcodes or ONNX's fields; a tensor takes about 30
 MAX_SIDE_FILE_BYTES = 100_000_000  # an index, config, card or tokenizer; the largest is a third
 MAX_TOKENS = 1 << 21  # eight times the largest vocabulary
 
@@ -29,6 +33,21 @@ def quoted(value: object) -> str:
     """A value from a file, short and free of control characters."""
     text = repr(value)
     return text if len(text) <= QUOTED_CHARACTERS else f"{text[:QUOTED_CHARACTERS]}..."
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a path from a file is relative, and cannot lead out of that file's folder."""
+    return name.isprintable() and not re.search(r"^$|^/|\\|:|(^|/)\.\.(/|$)", name)
+
+
+def path_beside(location: str, file: str, name: str) -> str:
+    """The source's name for a path that `file` gives relative to its own folder."""
+    if not stays_inside(name):
+        raise FormatError(
+            f"{location}: it keeps weights in {quoted(name)}, "
+            "which is not a file inside the model's folder."
+        )
+    return posixpath.normpath(posixpath.join(posixpath.dirname(file), name))
 
 
 def truncated(file: File, promise: str, expected: int) -> FormatError:

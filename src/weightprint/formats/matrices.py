@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cache, lru_cache
 
 from weightprint.formats import limits
-from weightprint.formats.encodings import DECODERS
+from weightprint.formats.encodings import DECODERS, tiles
 from weightprint.formats.limits import check_limit, quoted
 from weightprint.formats.model import EMPTY, Encoding, Matrix, Skipped, Span, StoredTensor
 
@@ -49,14 +49,19 @@ def plain_matrices(
         elif len(tensor.shape) == 2 and tensor.strides == (1, tensor.shape[0]):  # Column-major.
             stored = _whole(replace(tensor, shape=tensor.shape[::-1]))
             matrices.append(replace(stored, shape=stored.shape[::-1], transposed=stored.rows > 1))
-        elif tensor.strides:
+        elif not tensor.is_contiguous and not tiles.can_follow(tensor):
             skipped.append(Skipped(tensor.name, "its strides cannot be followed", tensor.size))
         else:
             shape = _logical_shape(tensor.shape)
             count = shape[0] if _is_stack(tensor.name, shape) else 0
             total = len(matrices) + count
             check_limit(location, "the number of matrices", total, limits.MAX_TENSORS)
-            matrices += _experts(tensor, shape, shape in input_first) if count else [_whole(tensor)]
+            found = _experts(tensor, shape, shape in input_first) if count else [_whole(tensor)]
+            if not tensor.is_contiguous:
+                found = [
+                    tiles.tiled(m, tensor, at if count else None) for at, m in enumerate(found)
+                ]
+            matrices += found
     return matrices, skipped
 
 

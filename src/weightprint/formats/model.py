@@ -17,6 +17,27 @@ class Span:
 
 
 @dataclass(frozen=True, slots=True)
+class Tile:
+    """A box within a tensor, stored apart from the rest of it."""
+
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    span: Span
+
+
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides of values that follow each other with the last axis changing fastest."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many values lie from a view's first to its last, both included."""
+    steps = (stride * (length - 1) for length, stride in zip(shape, strides, strict=True))
+    return 1 + sum(steps) if all(shape) else 0
+
+
+@dataclass(frozen=True, slots=True)
 class StoredTensor:
     """One entry of a header."""
 
@@ -26,6 +47,8 @@ class StoredTensor:
     span: Span
     strides: tuple[int, ...] = ()
     """For each axis, how many values lie between neighbours on it. Empty for row-major order."""
+    tiles: tuple[Tile, ...] = ()
+    """Where several ranks each stored a part, those parts. `span` is then only the first's."""
     marker: str = ""
     """What the header's metadata says of its layout, as JSON."""
 
@@ -36,6 +59,11 @@ class StoredTensor:
             for axis, (length, stride) in enumerate(zip(self.shape, self.strides, strict=True))
         ):
             object.__setattr__(self, "strides", ())
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether `span` holds its values, in row-major order and nothing else."""
+        return not self.strides and not self.tiles
 
     @property
     def size(self) -> int:

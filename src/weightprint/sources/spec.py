@@ -18,9 +18,9 @@ from weightprint.sources.urls import (
 
 _URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.-]+)(::\w+)*://(?P<rest>.*)", re.DOTALL)
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf(\?|$))")
-WEIGHT_SUFFIXES = {".safetensors", ".gguf"}
+WEIGHT_SUFFIXES = {".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".onnx"}
 """Of the formats that are read. Registering a container adds its own."""
-_OTHER_SUFFIXES = (".json", ".bgz7", ".bin", ".pt", ".pth", ".ckpt", ".onnx")
+_OTHER_SUFFIXES = (".json", ".bgz7", "/.metadata")
 _STOCK_STEM = re.compile(r"(adapter_|(diffusion_)?pytorch_)?model|consolidated|weights")
 EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 """The optional dependency that reads each scheme."""
@@ -114,7 +114,12 @@ def first_part(location: str) -> str:
 def _is_stock(file: str) -> bool:
     """Whether any model might have a file of this name."""
     stem, suffix = posixpath.splitext(file)
-    return suffix == ".json" or (suffix in WEIGHT_SUFFIXES and bool(_STOCK_STEM.fullmatch(stem)))
+    is_distributed = file == ".metadata" or suffix == ".distcp"
+    return (
+        is_distributed
+        or suffix == ".json"
+        or (suffix in WEIGHT_SUFFIXES and bool(_STOCK_STEM.fullmatch(stem)))
+    )
 
 
 def suggest_name(folders: Sequence[str], selected: str | None) -> str:

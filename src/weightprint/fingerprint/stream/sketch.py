@@ -11,6 +11,7 @@ from weightprint.fingerprint import kernel
 from weightprint.fingerprint.kernel.schedule import Schedule, schedule_lines, schedule_range
 from weightprint.fingerprint.projection import BINS, keys, line_hashes, words
 from weightprint.formats import encodings
+from weightprint.formats.encodings import tiles
 from weightprint.formats.encodings.floats import FLOATS
 from weightprint.formats.model import Matrix
 
@@ -86,7 +87,7 @@ def sketch_block(block: Block, buffers: BlockBytes, tap: Tap | None = None) -> D
 
 
 def _is_plain_float(matrix: Matrix) -> bool:
-    return matrix.encoding.kind in FLOATS and not matrix.encoding.options
+    return matrix.encoding.kind in FLOATS and matrix.encoding.options.keys() <= {tiles.OPTION}
 
 
 def _schedule(block: Block) -> Schedule:
@@ -103,7 +104,8 @@ def _decode(block: Block, buffers: BlockBytes, schedule: Schedule) -> Decoded:
     if not _is_plain_float(matrix):
         noise = encodings.rounding_noise(matrix, start, stop, buffers, values)
     elif matrix.encoding.kind == "F64":
-        exact = np.frombuffer(buffers[0], "<f8").reshape(values.shape).copy()
+        exact = encodings.open_window(matrix, start, stop, buffers).part(0, "F64")
+        exact = exact.reshape(values.shape).copy()
     if order is not None and matrix.is_vector:
         logical = np.argsort(order)
         exact, values = exact[:, logical], values[:, logical]

@@ -2,13 +2,13 @@
 
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from weightprint.errors import FormatError, first_few
 from weightprint.formats.checkpoint import weight_sets as sets
-from weightprint.formats.containers import CONTAINERS
-from weightprint.formats.limits import MAX_FILES, check_limit, quoted
+from weightprint.formats.containers import CONTAINERS, container_named
+from weightprint.formats.limits import MAX_FILES, check_limit, quoted, stays_inside
 from weightprint.formats.model import Skipped
 from weightprint.grouping import grouped
 from weightprint.sources.base import Source
@@ -48,13 +48,12 @@ class Layout:
 
 def probed_names() -> Iterator[str]:
     """The weight files to try in turn where a folder cannot be listed."""
-    for suffix in (
-        suffix for each in CONTAINERS if not each.is_standalone for suffix in each.suffixes
-    ):
+    usual = [each for each in CONTAINERS if not each.is_standalone and each.usual_names is None]
+    for suffix in (suffix for each in usual for suffix in each.suffixes):
         yield from (f"{stem}{suffix}{end}" for stem in sets.STEMS for end in (".index.json", ""))
         yield from (f"{stem}.fp16{suffix}" for stem in sets.STEMS[:2])
     yield from (f"model{each.suffixes[0]}" for each in CONTAINERS if each.is_standalone)
-    yield from ("diffusion_pytorch_model.bin", "pytorch_model.bin")
+    yield from (name for each in CONTAINERS for name in each.usual_names or ())
 
 
 async def find_layout(source: Source) -> Layout:
@@ -64,6 +63,8 @@ async def find_layout(source: Source) -> Layout:
         return await _folder_layout(source)
     if selected.lower().endswith(".json"):
         return Layout((await _indexed(source, selected),))
+    if (header := sets.header_file(selected)) != selected:
+        return Layout((Component((header,)),))
     is_whole = WeightSet((selected,)).is_standalone
     return Layout((Component(tuple(sets.all_parts(selected) if is_whole else [selected])),))
 
@@ -77,7 +78,7 @@ async def _folder_layout(source: Source) -> Layout:
     folders = grouped(filter(sets.is_weights, names), posixpath.dirname)
     networks = _pipeline_networks(names, declared)
     if prefixes := _children(folder for folder in networks if folder in folders):
-        reason = "this component has no safetensors or GGUF weights"
+        reason = f"this component has no {sets.READ_FORMATS} weights"
         # Its size is unknown. One unread value is enough to keep the pair from being `identical`.
         skipped = [Skipped(folder, reason, 1) for folder in networks if folder not in folders]
     else:
@@ -86,10 +87,14 @@ async def _folder_layout(source: Source) -> Layout:
     for folder, prefix in prefixes.items():
         components.append(await _choose(source, folders[folder], prefix, warnings))
     used = {name for component in components for name in (component.index, *component.files)}
-    ignored = sorted(name for files in folders.values() for name in files if name not in used)
-    if ignored:
+    ignored = sorted(
+        n for files in folders.values() for n in files if sets.header_file(n) not in used
+    )
+    # Many repositories keep a PyTorch or ONNX copy beside their safetensors, which is no news.
+    is_fallback = not any(sets.is_weights(n) and not sets.is_fallback(n) for n in used if n)
+    if rivals := [name for name in ignored if is_fallback or not sets.is_fallback(name)]:
         chosen = first_few(component.index or component.files[0] for component in components)
-        warnings.append(f"Chose {chosen}, and ignored {first_few(ignored)}.")
+        warnings.append(f"Chose {chosen}, and ignored {first_few(rivals)}.")
     warnings += [f"Left out {entry.name}: {entry.reason}." for entry in skipped]
     return Layout(tuple(components), tuple(ignored), tuple(skipped), tuple(warnings))
 
@@ -130,15 +135,18 @@ def _children(folders: Iterable[str]) -> dict[str, str]:
     return {folder: f"{folder}." for folder in sorted(folders) if folder and "/" not in folder}
 
 
-def _one_model(location: str, names: Sequence[str], folders: Collection[str]) -> dict[str, str]:
+def _one_model(
+    location: str, names: Sequence[str], folders: Mapping[str, list[str]]
+) -> dict[str, str]:
     if "" in folders:
         return {"": ""} | _children(filter(_SENTENCE_TRANSFORMERS_MODULE.match, folders))
     beside = [name for name in names if "/" not in name]
     if not folders or any(map(sets.is_foreign, beside)):
         raise sets.no_weights(location, beside if folders else names)
-    if len(folders) > 1:
-        raise sets.ambiguous(location, folders)
-    return dict.fromkeys(folders, "")
+    preferred = [folder for folder in folders if not all(map(sets.is_fallback, folders[folder]))]
+    if len(choices := preferred or list(folders)) > 1:
+        raise sets.ambiguous(location, choices)
+    return dict.fromkeys(choices, "")
 
 
 async def _choose(source: Source, names: list[str], prefix: str, warnings: list[str]) -> Component:
@@ -171,7 +179,7 @@ async def _component(
 ) -> Component:
     if not chosen.is_index:
         files = dict.fromkeys([*sets.all_parts(chosen.name), *chosen.files])
-        return Component(tuple(files), prefix)
+        return Component(tuple(dict.fromkeys(map(sets.header_file, files))), prefix)
     indexed = await _indexed(source, chosen.name)
     # A shard that the index forgot is still part of its numbered set.
     named = set(indexed.files)
@@ -186,7 +194,7 @@ async def _indexed(source: Source, index: str) -> Component:
         raise FormatError(f"{file.location}: this is not an index of shards: it has no weight_map.")
     paths: dict[str, str] = {}
     for tensor, name in weight_map.items():
-        if not isinstance(name, str) or (name not in paths and not _stays_inside(name)):
+        if not isinstance(name, str) or (name not in paths and not stays_inside(name)):
             raise FormatError(
                 f"{file.location}: the weight_map puts {quoted(tensor)} in {quoted(name)}, "
                 "which is not a file inside the model's folder."
@@ -194,11 +202,7 @@ async def _indexed(source: Source, index: str) -> Component:
         if name not in paths:
             paths[name] = posixpath.normpath(posixpath.join(posixpath.dirname(index), name))
     check_limit(file.location, "the number of files", len(paths), MAX_FILES)
-    if all(map(sets.is_foreign, paths)):
+    if all(sets.is_foreign(path) and not container_named(path) for path in paths):
         raise sets.no_weights(file.location, paths)
     weight_map = {tensor: paths[name] for tensor, name in weight_map.items()}
     return Component(tuple(sorted(set(paths.values()))), index=index, weight_map=weight_map)
-
-
-def _stays_inside(name: str) -> bool:
-    return name.isprintable() and not re.search(r"^$|^/|\\|:|(^|/)\.\.(/|$)", name)

@@ -49,7 +49,10 @@ async def read_checkpoint(source: Source, selection: Selection = EVERYTHING) -> 
         hints=metadata.with_trainer_state(_hints(main, network, card, adapter, warnings), state),
         warnings=tuple(warnings),
         adapter=adapter,
-        files=tuple(name for component in layout.components for name in component.files),
+        files=(
+            *(name for component in layout.components for name in component.files),
+            *(name for each in networks for name in each.contents.linked_files),
+        ),
         ignored_files=layout.ignored,
         stored={name: t for each in networks for name, t in each.contents.tensors.items()},
         tokens=network.weights.tokens,
@@ -77,7 +80,7 @@ async def _find_whole_model(source: Source) -> Layout:
 async def _read_network(source: Source, component: Component, warnings: list[str]) -> _Network:
     contents = await read_contents(source, component)
     warnings += contents.warnings
-    if not contents.tensors:
+    if not contents.tensors and not any(entry.unread_values for entry in contents.skipped):
         raise FormatError(f"{source.location}: {component.files[0]} holds no tensors.")
     ranks.refuse_flat_parameters(source.location, contents.tensors)
     config: Config = contents.metadata
@@ -139,7 +142,7 @@ def _hints(
         return own
     aliases, doubts = contents.container.tied_head(contents.tensors, network.config)
     warnings += doubts
-    return replace(own, aliases=tuple(aliases.items()))
+    return replace(own, aliases=tuple((aliases | dict(own.aliases)).items()))
 
 
 def _by_file(found: Iterable[Matrix]) -> tuple[Shard, ...]:

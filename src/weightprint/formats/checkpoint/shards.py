@@ -1,6 +1,7 @@
 """Read the headers of one network's files, and check that together they are whole."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from weightprint.concurrency import map_at_once
@@ -15,6 +16,7 @@ from .files import Component
 from .weight_sets import all_parts
 
 HEADERS_AT_ONCE = 16  # as many as the connections that a remote source keeps
+_FLAT_PARAMETER = re.compile(r"(^|\.)_?flat_param(_\d+)?$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,8 @@ class Contents:
     metadata: Mapping[str, object]
     skipped: tuple[Skipped, ...]
     warnings: tuple[str, ...]
+    linked_files: tuple[str, ...] = ()
+    """Those that the headers refer to, such as ONNX's external data."""
 
 
 async def read_contents(source: Source, component: Component) -> Contents:
@@ -35,13 +39,30 @@ async def read_contents(source: Source, component: Component) -> Contents:
         raise FormatError(f"{source.location}: its shards mix {' and '.join(names)} files.")
     containers[0].check_shards(source.location, component.files, headers)
     tensors = _union(source.location, component, headers)
-    notes = [*_absent_tensors(component, tensors), *_other_shards(component, tensors)]
+    _refuse_flat_parameters(source.location, tensors)
+    left = [entry for header in headers for entry in header.skipped]
+    present = {*tensors, *(entry.name for entry in left)}
+    notes = [*_absent_tensors(component, present), *_other_shards(component, tensors)]
     if component.prefix:
         renamed = (replace(t, name=component.prefix + t.name) for t in tensors.values())
         tensors = {tensor.name: tensor for tensor in renamed}
     skipped = tuple(entry for entries, _ in notes for entry in entries)
     warnings = tuple(warning for _, warning in notes)
-    return Contents(tensors, containers[0], headers[0].metadata, skipped, warnings)
+    skipped += tuple(replace(entry, name=component.prefix + entry.name) for entry in left)
+    warnings += tuple(dict.fromkeys(warning for header in headers for warning in header.warnings))
+    if lost := [component.prefix + entry.name for entry in left if entry.unread_values]:
+        warnings += (f"Skipped weights that cannot be decoded: {first_few(lost)}.",)
+    linked = tuple(name for header in headers for name in header.files)
+    return Contents(tensors, containers[0], headers[0].metadata, skipped, warnings, linked)
+
+
+def _refuse_flat_parameters(location: str, names: Iterable[str]) -> None:
+    if flat := [name for name in names if "flat_param" in name and _FLAT_PARAMETER.search(name)]:
+        raise FormatError(
+            f"{location}: this holds FSDP's flat parameters ({first_few(flat)}): many weights "
+            "joined in one vector, without their names or shapes. Save the model again with "
+            "FSDP's FULL_STATE_DICT or SHARDED_STATE_DICT."
+        )
 
 
 async def _read_headers(source: Source, component: Component) -> list[tuple[Container, Header]]:
@@ -91,7 +112,7 @@ def _union(
 _Note = tuple[list[Skipped], str]
 
 
-def _absent_tensors(component: Component, tensors: Mapping[str, StoredTensor]) -> Iterator[_Note]:
+def _absent_tensors(component: Component, tensors: Collection[str]) -> Iterator[_Note]:
     if absent := [name for name in component.weight_map if name not in tensors]:
         reason = "named by the index, but in no shard"
         yield (

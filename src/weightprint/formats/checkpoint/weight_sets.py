@@ -16,12 +16,13 @@ STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", "consolidated", "a
 """What libraries call a whole model, best first."""
 VARIANTS = ("", "fp32", "bf16", "fp16")
 """The most exact first."""
+READ_FORMATS = "safetensors, GGUF, PyTorch or ONNX"
 
 _NUMBERED = re.compile(
     r"(?s)(?P<head>.*[-_.])(?P<part>\d{1,9})-of-(?P<count>\d{1,9})(?P<tail>\..*)"
 )
 _INDEX = re.compile(r"\.index(\.[^./]+)?\.json$")
-_TRAINING_STATE = re.compile(r"training_args|optimizer|scheduler|rng_state|scaler")
+_TRAINING_STATE = re.compile(r"training_args|optimizer|scheduler|rng_state|scaler|.*optim_states")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +43,8 @@ class WeightSet:
     @property
     def is_whole_model(self) -> bool:
         """By its name, not an adapter or a stray part such as a projector."""
-        return self.is_index or len(self.files) > 1 or self._words[0] in STEMS[:-1]
+        is_several = self.is_index or len(self.files) > 1 or self._container.header_file is not None
+        return is_several or self._words[0] in STEMS[:-1]
 
     @property
     def _words(self) -> list[str]:
@@ -57,6 +59,10 @@ class WeightSet:
     @property
     def is_standalone(self) -> bool:
         return self._container.is_standalone
+
+    @property
+    def is_export(self) -> bool:
+        return self._container.is_export
 
     def rank(self) -> tuple[int, int, int, bool, bool]:
         """Lower is better."""
@@ -79,12 +85,27 @@ def is_weights(name: str) -> bool:
     file, container = posixpath.basename(name), _container_of(name)
     if not container or not container.holds_weights(file):
         return False
+    if container.header_file:  # Its files have no names of their own.
+        file = posixpath.basename(posixpath.dirname(name))
     return container.is_standalone or not _TRAINING_STATE.match(file)
+
+
+def is_fallback(name: str) -> bool:
+    """Whether a weight file is of a format that yields to safetensors and GGUF."""
+    container = _container_of(name)
+    return bool(container and container.is_fallback)
+
+
+def header_file(name: str) -> str:
+    """The file to read for this one: itself, or the one that describes its whole folder."""
+    container = container_named(name)
+    own = container.header_file if container else None
+    return posixpath.join(posixpath.dirname(name), own) if own else name
 
 
 def is_foreign(name: str) -> bool:
     stem, ending = posixpath.splitext(posixpath.basename(name))
-    is_unread = ending.lower() in FOREIGN_ENDINGS and not container_named(name)
+    is_unread = ending.lower() in FOREIGN_ENDINGS and not is_weights(name)
     return is_unread and not _TRAINING_STATE.match(stem)
 
 
@@ -106,7 +127,7 @@ def weight_sets(names: Iterable[str]) -> list[WeightSet]:
     groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for name in sorted(names, key=lambda name: (len(name), name)):
         found = _NUMBERED.fullmatch(name)
-        groups[found.group("head", "count", "tail") if found else (name,)].append(name)
+        groups[found.group("head", "count", "tail") if found else (header_file(name),)].append(name)
     return sorted((WeightSet(tuple(files)) for files in groups.values()), key=WeightSet.rank)
 
 
@@ -123,10 +144,10 @@ def no_weights(location: str, names: Iterable[str]) -> FormatError:
     for ending, (kind, advice) in FOREIGN_ENDINGS.items():
         if files := [name for name in foreign if name.lower().endswith(ending)]:
             return FormatError(
-                f"{location}: there are no safetensors or GGUF weights here, only {kind} ones "
+                f"{location}: there are no {READ_FORMATS} weights here, only {kind} ones "
                 f"({first_few(files)}). {advice}"
             )
     return FormatError(
-        f"{location}: there is no safetensors or GGUF checkpoint here. "
+        f"{location}: there is no {READ_FORMATS} checkpoint here. "
         "Give a model's folder, its weight file or its index."
     )

@@ -8,9 +8,11 @@ from weightprint.sources.spec import WEIGHT_SUFFIXES
 
 from .base import Container
 from .gguf import Gguf
+from .onnx import Onnx
+from .pytorch import Distributed, PyTorch
 from .safetensors import LENGTH_BYTES, Safetensors
 
-CONTAINERS: list[Container] = [Safetensors(), Gguf()]
+CONTAINERS: list[Container] = [Safetensors(), Gguf(), PyTorch(), Distributed(), Onnx()]
 """Of a folder that holds a model in several formats, the first is read."""
 
 
@@ -34,4 +36,4 @@ async def read_header(source: Source, name: str) -> tuple[Container, Header]:
     start = bytes(await file.read(0, LENGTH_BYTES))
     # Safetensors has no signature, so it is asked last.
     container = next(each for each in reversed(CONTAINERS) if each.recognizes(start))
-    return container, await container.read_header(file, name, start)
+    return container, await container.read_linked(source, file, name, start)

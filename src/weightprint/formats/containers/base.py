@@ -35,6 +35,14 @@ class Container(ABC):
     """Of its files, in lower case."""
     is_standalone = False
     """Whether a file is a model by itself, with its config inside and its parts beside it."""
+    is_fallback = False
+    """Whether it is read only where no format without this mark is there."""
+    is_export = False
+    """Whether its files, in a subfolder of a model, are taken for copies of that model."""
+    usual_names: tuple[str, ...] | None = None
+    """The files to try where a folder cannot be listed, if not each usual stem with its suffix."""
+    header_file: str | None = None
+    """The one file that describes all of a folder's files of this format, if there is one."""
 
     @abstractmethod
     def recognizes(self, start: bytes) -> bool:
@@ -43,6 +51,10 @@ class Container(ABC):
     @abstractmethod
     async def read_header(self, file: File, name: str, start: bytes) -> Header:
         """List the tensors of the source's file `name`. Raises `FormatError` if it is malformed."""
+
+    async def read_linked(self, source: Source, file: File, name: str, start: bytes) -> Header:
+        """`read_header`, for a format whose header may refer to other files of the source."""
+        return await self.read_header(file, name, start)
 
     def holds_weights(self, file_name: str) -> bool:
         """False for a file of this format that only accompanies a model."""

@@ -6,20 +6,26 @@ from weightprint.errors import FormatError
 
 SNIFFED_BYTES = 256
 
-PICKLE_ADVICE = (
-    "Unpickling can run any code, so Weightprint never does it. Convert it to safetensors in a "
-    "sandbox: safetensors.torch.save_file(torch.load(PATH, weights_only=True), 'model.safetensors')"
+_SAVING = (
+    "safetensors.torch.save_file({k: v.clone().contiguous() for k, v in "
+    "state.get('state_dict', state).items() if torch.is_tensor(v)}, 'model.safetensors')"
 )
-ONNX_ADVICE = (
-    "Index the model it was exported from, or convert its initializers to safetensors: "
-    "safetensors.numpy.save_file({t.name: onnx.numpy_helper.to_array(t) "
-    "for t in onnx.load(PATH).graph.initializer}, 'model.safetensors')"
+PICKLE_ADVICE = (
+    "Unpickling can run any code, so Weightprint never does it. Convert it in a sandbox: "
+    f"state = torch.load(PATH, 'cpu', weights_only=True); {_SAVING}"
+)
+TORCHSCRIPT_ADVICE = (
+    "Loading it runs its code. Convert it in a sandbox: "
+    f"state = torch.jit.load(PATH, 'cpu').state_dict(); {_SAVING}"
+)
+DISTRIBUTED_ADVICE = (
+    "Load it as it was saved, in a sandbox, and save the whole state dict with torch.save."
 )
 EXPORT_ADVICE = "Load it with its own framework, and convert the weights to safetensors."
 
 FOREIGN_ENDINGS = {
-    **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt", ".pkl"), ("pickle", PICKLE_ADVICE)),
-    ".onnx": ("ONNX", ONNX_ADVICE),
+    ".bin": ("other", f"If torch.save wrote one, give its own path. If not: {EXPORT_ADVICE}"),
+    ".pkl": ("pickle", f"If torch.save wrote one, give its own path. If not: {EXPORT_ADVICE}"),
     ".h5": ("HDF5", EXPORT_ADVICE),
     ".keras": ("Keras", EXPORT_ADVICE),
     ".msgpack": ("Flax", EXPORT_ADVICE),
@@ -35,10 +41,9 @@ _SIGNATURES = {
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)": "an HTML or XML page, not the "
     "weights. The download probably met a login or error page; on the Hub, a file's own address "
     "has /resolve/ in place of /blob/.",
-    rb"PK\x03\x04": "a zip archive. Unpack it, unless it is a PyTorch pickle, which is zipped too. "
-    + PICKLE_ADVICE,
-    rb"\x80[\x02-\x05][\x8a\x95c}(\]]": f"a pickle. {PICKLE_ADVICE}",
-    rb"(?s)\x08[\x01-\x1f][\x12\x3a]": f"an ONNX model. {ONNX_ADVICE}",
+    rb"PK\x03\x04": "a zip archive. Unpack it.",
+    rb"\./\./@PaxHeader": f"a tar archive. If an early PyTorch wrote it: {EXPORT_ADVICE}",
+    rb"\x80[\x02-\x05][\x8a\x95c}(\]]": f"a pickle that torch.save did not write. {EXPORT_ADVICE}",
     rb"\x89HDF": f"an HDF5 file. {EXPORT_ADVICE}",
     rb"\x93NUMPY": f"a NumPy array. {EXPORT_ADVICE}",
     rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ": "compressed. Unpack it first.",

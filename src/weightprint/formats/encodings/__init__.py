@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from weightprint.formats.encodings import transforms
+from weightprint.formats.encodings import tiles, transforms
 from weightprint.formats.model import Matrix, Span
 
 from .base import Bounds, Buffer, Decoder, Floats, Window, row_norms
@@ -51,6 +51,8 @@ def register(kind: str, decoder: Decoder, packing: Packing | None = None) -> Non
 
 def row_spans(matrix: Matrix, start: int, stop: int) -> tuple[Span, ...]:
     """The bytes that stored rows `start` to `stop` need: one part of each of the matrix's spans."""
+    if tiles.OPTION in matrix.encoding.options:
+        return tiles.row_spans(matrix, start, stop)
     return DECODERS[matrix.encoding.kind].spans(matrix, start, stop)
 
 
@@ -116,6 +118,8 @@ def open_window(
     matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer], values: Floats | None = None
 ) -> Window:
     """The rows as stored, before any transform. `values` from `decode` saves decoding again."""
+    if tiles.OPTION in matrix.encoding.options:
+        buffers = [tiles.joined(matrix, start, stop, buffers)]
     window = Window(DECODERS[matrix.encoding.kind], matrix, start, stop, buffers)
     if values is not None and not TRANSFORMS & matrix.encoding.options.keys():
         vars(window)["values"] = values

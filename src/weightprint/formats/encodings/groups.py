@@ -169,7 +169,7 @@ def is_packed(leaf: str, tensor: StoredTensor, members: Container[str], codes: s
 
 def _matrices(group: Group) -> list[Matrix]:
     for tensor in (group.codes, *group.parts.values()):
-        if tensor.strides:
+        if not tensor.is_contiguous:
             raise UndecodableError(f"{tensor.name} is not stored in row-major order")
     method = group.config.get("quant_method")
     if method and str(method).lower() not in METHODS and not _is_registered(group):

@@ -83,6 +83,10 @@ async def find_models(spec: str, source: Source, watched: WatchList) -> Search:
         if pieces := ranks.ranks_among(files):
             search.skip(location, f"{first_few(pieces)}: these are {ranks.REASON}")
             files = [name for name in files if name not in pieces]
+        is_export = bool(subfolder) and subfolder[: subfolder.rfind("/", 0, -1) + 1] in models
+        if is_export and (copies := [name for name in files if sets.WeightSet((name,)).is_export]):
+            search.skip(location, f"Exported from the model above it: {first_few(copies)}.")
+            files = [name for name in files if name not in copies]
         is_adapter = "adapter_config.json" in files
         here = list(_models(location, files))
         for names in here:
@@ -94,9 +98,8 @@ async def find_models(spec: str, source: Source, watched: WatchList) -> Search:
                 f for f in folders if PIPELINE_INDEX not in files and not _MODULE.match(f)
             ]
             continue
-        is_export = subfolder[: subfolder.rfind("/", 0, -1) + 1] in models
         is_described = is_adapter or "config.json" in files
-        if foreign := [name for name in files if sets.is_foreign(name) or name.endswith(".distcp")]:
+        if foreign := [name for name in files if sets.is_foreign(name)]:
             search.skip(location, f"Not in a format that is read: {first_few(foreign)}.")
             if is_described and not (here or is_export):
                 search.unreadable.append(await found(subfolder))
@@ -132,10 +135,14 @@ def _is_empty_download(location: str, files: Sequence[str], folders: Sequence[st
 
 def _models(location: str, files: Sequence[str]) -> Iterator[tuple[str, ...]]:
     """For each model in one folder, the names that stand for it. "" is the folder itself."""
+    described = "config.json" in files or "adapter_config.json" in files
     candidates = sets.weight_sets(filter(sets.is_weights, files))
+    if preferred := [each for each in candidates if not sets.is_fallback(each.name)]:
+        # Beside these, a PyTorch or ONNX file is a copy, unless the folder holds loose models.
+        is_loose = not described and not any(each.is_whole_model for each in candidates)
+        candidates = candidates if is_loose else preferred
     standalone = [each for each in candidates if each.is_standalone]
     others = [each for each in candidates if each not in standalone]
-    described = "config.json" in files or "adapter_config.json" in files
     if PIPELINE_INDEX in files:
         yield "", PIPELINE_INDEX
     elif others and (others[0].is_whole_model or (described and len(others) == 1)):

@@ -1,0 +1,126 @@
+"""Turn an ONNX graph's tensors into a header, undoing what exporters do to linear layers."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+from weightprint.errors import FormatError
+from weightprint.formats import limits
+from weightprint.formats.containers.safetensors import DTYPE_BITS
+from weightprint.formats.limits import check_limit, path_beside, quoted
+from weightprint.formats.model import Header, Skipped, Span, StoredTensor
+from weightprint.sources.base import File
+
+from .graph import Graph, Node, Tensor
+from .wire import Wire
+
+FLOATS = {1: "F32", 10: "F16", 11: "F64", 16: "BF16"}
+BUFFERS = {6: "I32", 7: "I64", 9: "BOOL", 12: "U32", 13: "U64"}
+"""By `TensorProto.DataType`. Every other type but text holds quantized codes."""
+STRING = 8
+
+_GENERATED_NAME = re.compile(r"onnx::.*|(.*/)?(val|_v|_val|t|permute|transpose|Constant\w*)?_?\d*")
+_QUANTIZED_OPERATOR = re.compile(r"Quant|Integer|QLinear|NBits|Bnb4|FpQ4|^Q(Gemm|Attention|MoE)")
+_QUANTIZATION_PARAMETER = re.compile(r"[._](scales?|zero_points?|qzeros|absmax)$")
+
+Readers = Mapping[str, list[tuple[Node, int]]]
+"""The nodes that take each value, with the place of that input."""
+
+
+async def read_initializers(file: File, name: str) -> Header:
+    graph = Graph(Wire(file))
+    await graph.read_model()
+    readers: dict[str, list[tuple[Node, int]]] = defaultdict(list)
+    for node in graph.nodes:
+        for place, value in enumerate(node.inputs):
+            readers[value].append((node, place))
+    # A node's lone numbers, shapes and axes are part of the graph.
+    tensors = [
+        tensor
+        for tensor in graph.tensors
+        if not tensor.is_constant or (tensor.size > 1 and tensor.data_type not in (7, 9))
+    ]
+    taken, uses = {tensor.name for tensor in tensors}, Counter[str]()
+    stored, skipped = [], []
+    is_quantized = any(_QUANTIZED_OPERATOR.search(node.operator) for node in graph.nodes)
+    for tensor in tensors:
+        uses[tensor.name] += 1  # Subgraphs and functions have names of their own.
+        own = tensor.name if uses[tensor.name] == 1 else f"{tensor.name}#{uses[tensor.name]}"
+        found = _stored(file.location, name, own, tensor)
+        if is_quantized and _QUANTIZATION_PARAMETER.search(tensor.name):
+            skipped.append(Skipped(own, "a scale or zero point of quantized values"))
+        elif isinstance(found, Skipped):
+            skipped.append(found)
+        elif found.dtype in ("I32", "U32") and _is_codes(tensor, readers):
+            skipped.append(Skipped(own, "quantized ONNX weights are not decoded", tensor.size))
+        elif not _GENERATED_NAME.fullmatch(tensor.name):
+            stored.append(found)
+        elif tensor.size == 1:
+            skipped.append(Skipped(own, "a constant of the graph, not a weight"))
+        else:
+            stored.append(_as_exported_from(found, readers.get(tensor.name, []), readers, taken))
+    files = tuple(sorted({tensor.span.file for tensor in stored} - {name}))
+    check_limit(file.location, "the number of files", len(files), limits.MAX_FILES)
+    if len({tensor.name for tensor in stored}) < len(stored):
+        raise graph.wire.malformed("two tensors have one name")
+    return Header(tuple(stored), skipped=tuple(skipped), files=files)
+
+
+def _is_codes(tensor: Tensor, readers: Readers) -> bool:
+    nodes = readers.get(tensor.name, [])[:1]
+    return any(_QUANTIZED_OPERATOR.search(node.operator) for node, _ in nodes)
+
+
+def _stored(location: str, file: str, name: str, tensor: Tensor) -> StoredTensor | Skipped:
+    dtype = FLOATS.get(tensor.data_type) or BUFFERS.get(tensor.data_type)
+    if tensor.is_sparse:
+        return Skipped(name, "a sparse tensor", tensor.size)
+    if tensor.data_type == STRING:
+        return Skipped(name, "text, not a weight")
+    if not dtype:
+        return Skipped(name, "quantized ONNX weights are not decoded", tensor.size)
+    length = tensor.size * DTYPE_BITS[dtype] // 8
+    if tensor.is_external:
+        span = _external(location, file, tensor, length)
+    elif tensor.raw:
+        span = Span(file, tensor.raw.value, tensor.raw.length)
+    elif tensor.listed and tensor.listed.length == length:
+        span = Span(file, tensor.listed.value, length)
+    elif tensor.data_type in BUFFERS:
+        return Skipped(name, "integer buffer, not a weight")
+    elif length:
+        return Skipped(name, "its values are listed one by one, or missing", tensor.size)
+    else:
+        span = Span(file, 0, 0)
+    if span.length != length:
+        raise FormatError(
+            f"{location}: tensor {quoted(name)} of shape {tensor.shape} in {dtype} needs "
+            f"{length:,} bytes, but has {span.length:,}."
+        )
+    return StoredTensor(name, dtype, tuple(tensor.shape), span)
+
+
+def _external(location: str, file: str, tensor: Tensor, length: int) -> Span:
+    numbers = tensor.external.get("offset", "0"), tensor.external.get("length", str(length))
+    if not all(re.fullmatch(r"[0-9]{1,19}", number) for number in numbers):
+        raise FormatError(f"{location}: tensor {quoted(tensor.name)} has no place in its file.")
+    path = path_beside(location, file, tensor.external.get("location", ""))
+    return Span(path, int(numbers[0]), int(numbers[1]))
+
+
+def _as_exported_from(
+    tensor: StoredTensor, uses: list[tuple[Node, int]], readers: Readers, taken: set[str]
+) -> StoredTensor:
+    """An exporter folds a linear layer's transpose into its weight, which loses its name."""
+    if len(tensor.shape) != 2 or not uses or (uses[0][0].operator, uses[0][1]) != ("MatMul", 1):
+        return tensor
+    node, (inputs, outputs) = uses[0][0], tensor.shape
+    added = (value for add, _ in readers.get(node.output, [])[:1] for value in add.inputs[:2])
+    modules = [value.removesuffix(".bias") for value in added if value.endswith(".bias")]
+    if node.name.startswith("/"):  # /encoder/layer.0/output/dense/MatMul
+        modules.append(".".join(node.name.split("/")[1:-1]))
+    names = (f"{module}.weight" for module in modules if module)
+    name = next((name for name in names if name not in taken), tensor.name)
+    taken.add(name)
+    return replace(tensor, name=name, shape=(outputs, inputs), strides=(1, outputs))
