@@ -48,7 +48,7 @@ class StoredTensor:
     strides: tuple[int, ...] = ()
     """For each axis, how many values lie between neighbours on it. Empty for row-major order."""
     tiles: tuple[Tile, ...] = ()
-    """Where several ranks each stored a part, those parts. `span` is then only the first's."""
+    """Its parts, if it is joined from any, such as ranks' chunks. `span` is then the first's."""
     marker: str = ""
     """What the header's metadata says of its layout, as JSON."""
 
@@ -77,6 +77,11 @@ class Header:
     tensors: tuple[StoredTensor, ...]
     metadata: dict[str, object] = field(default_factory=dict)
     """`__metadata__`, or GGUF's keys. A long array stays in the file, and is here its `Span`."""
+    skipped: tuple["Skipped", ...] = ()
+    """What else the file holds that is, or could be taken for, a tensor."""
+    warnings: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+    """The other files in which its tensors lie."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -73,10 +73,10 @@ def test_a_gguf_is_never_training_state_and_has_no_index(tmp_path, name):
         (["m-Q4_0.gguf", "m-Q8_0.gguf"], "2 models, or copies of one: m-Q4_0.gguf, m-Q8_0.gguf"),
         (["a.safetensors", "b.safetensors"], "a.safetensors, b.safetensors"),
         (["step-1/model.safetensors", "step-2/model.safetensors"], "step-1, step-2"),
-        (["pytorch_model.bin", "training_args.bin"], r"pickle ones \(pytorch_model.bin\).*Convert"),
-        (["pytorch_model.bin", "step-1/model.safetensors"], "only pickle"),
-        (["onnx/model.onnx"], "only ONNX ones.*convert"),
-        (["README.md"], "no safetensors or GGUF checkpoint"),
+        (["tf_model.h5", "training_args.bin"], r"HDF5 ones \(tf_model.h5\).*convert"),
+        (["flax_model.msgpack", "step-1/model.safetensors"], "only Flax"),
+        (["openvino/openvino_model.bin"], "only other ones.*convert"),
+        (["README.md", "optimizer.pt", "rng_state.pth"], "no safetensors, .* checkpoint"),
         (["model-00001-of-99999999.safetensors"], "number of files is 99,999,999"),
     ],
 )
@@ -96,7 +96,7 @@ def test_a_folder_without_one_model_is_refused(names, message):
         (index(w=3), "puts 'w' in 3"),
         (index(w="../model.safetensors"), "not a file inside"),
         (index(w="/etc/hostname"), "not a file inside"),
-        (index(w="pytorch_model-00001-of-00002.bin"), "only pickle"),
+        (index(w="tf_model-00001-of-00002.h5"), "only HDF5"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -152,7 +152,7 @@ def test_sentence_transformers_modules_are_part_of_the_model():
 
 def test_a_component_that_cannot_be_read_counts_as_unread():
     files = {"model_index.json": b"{}", "unet/diffusion_pytorch_model.safetensors": weights()}
-    checkpoint = plan(files | {"vae/diffusion_pytorch_model.bin": b"", "tokenizer/vocab.json": b""})
+    checkpoint = plan(files | {"vae/diffusion_flax_model.msgpack": b"", "tokenizer/vocab.json": b""})
     assert [(entry.name, entry.unread_values) for entry in checkpoint.skipped] == [("vae", 1)]
 
 

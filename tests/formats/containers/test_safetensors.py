@@ -63,7 +63,7 @@ def test_each_malformed_file_has_its_own_message(cause):
 def zipped():
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
-        archive.writestr("archive/data.pkl", "")
+        archive.writestr("model/weights.npy", "")
     return content.getvalue()
 
 

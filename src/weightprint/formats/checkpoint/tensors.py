@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from weightprint.formats.encodings import DECODERS
+from weightprint.formats.encodings import DECODERS, tiles
 from weightprint.formats.encodings.base import DTYPES
 from weightprint.formats.model import Checkpoint, Encoding, Matrix, StoredTensor
 from weightprint.formats.roles import gguf_name, roles_of, split_stack_index
@@ -39,7 +39,7 @@ def tensors_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
         found[name].append(matrix)
     for entry in checkpoint.skipped:
         buffer = None if entry.unread_values else stored.get(entry.name)
-        found[entry.name] = [_as_matrix(buffer)] if buffer and _is_readable(buffer) else []
+        found[entry.name] = [as_matrix(buffer)] if buffer and is_readable(buffer) else []
     roles = roles_of(found).items()
     gguf_names = {name: gguf_name(role) for name, role in roles if role.projection != "other"}
     uses = Counter(gguf_names.values())
@@ -51,15 +51,20 @@ def tensors_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
     }
 
 
-def _is_readable(buffer: StoredTensor) -> bool:
+def is_readable(buffer: StoredTensor) -> bool:
     is_known = buffer.dtype in (*DTYPES, *DECODERS) and buffer.dtype != "C64"
-    return is_known and bool(buffer.size) and not buffer.strides
+    return is_known and bool(buffer.size) and (buffer.is_contiguous or tiles.can_follow(buffer))
 
 
-def _as_matrix(buffer: StoredTensor) -> Matrix:
+def as_matrix(buffer: StoredTensor) -> Matrix:
+    """A buffer's values in its own dtype."""
     rows = buffer.shape[0] if len(buffer.shape) > 1 else 1
+    if not buffer.is_contiguous:  # Tiles are cut along the first long axis.
+        long_axes = [length for length in buffer.shape if length > 1]
+        rows = long_axes[0] if len(long_axes) > 1 else 1
     encoding = Encoding(buffer.dtype)
-    return Matrix(buffer.name, buffer.shape, rows, buffer.size // rows, encoding, (buffer.span,))
+    matrix = Matrix(buffer.name, buffer.shape, rows, buffer.size // rows, encoding, (buffer.span,))
+    return matrix if buffer.is_contiguous else tiles.tiled(matrix, buffer)
 
 
 def _info(
@@ -69,7 +74,7 @@ def _info(
         first = matrices[0]
         shape = first.shape if first.name == name else (len(matrices), *first.shape)
         # Logical shapes drop axes of length 1, which a caller expects to get back.
-        if stored and stored.size == math.prod(shape) and len(first.spans) == 1:
+        if stored and stored.size == math.prod(shape) and (len(first.spans) == 1 or stored.tiles):
             shape = shape if first.transposed else stored.shape
         dtype, size = first.encoding.kind, sum(matrix.stored_bytes for matrix in matrices)
     elif stored:

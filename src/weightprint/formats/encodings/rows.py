@@ -9,7 +9,8 @@ from weightprint.formats import encodings
 from weightprint.formats.model import Matrix, Span
 from weightprint.sources.base import Source
 
-from .base import DTYPES, Floats, Indices, Stride, span_of_rows
+from . import tiles
+from .base import DTYPES, Buffer, Floats, Indices, Stride, span_of_rows
 
 CHUNK_VALUES = 1 << 21
 """Decoded at once: large beside a round trip, and small beside the memory budget."""
@@ -31,7 +32,20 @@ async def read_rows(source: Source, matrix: Matrix, start: int, stop: int) -> Fl
 
 def is_plain(matrix: Matrix) -> bool:
     """Whether its bytes are its values, in a NumPy dtype."""
-    return matrix.encoding.kind in DTYPES and not matrix.encoding.options
+    return matrix.encoding.kind in DTYPES and matrix.encoding.options.keys() <= {tiles.OPTION}
+
+
+async def read_plain(source: Source, matrix: Matrix, start: int, stop: int) -> NDArray[Any]:
+    """Stored rows of a matrix that `is_plain`, in its own dtype."""
+    dtype = DTYPES[matrix.encoding.kind]
+    data: Buffer
+    if matrix.encoding.options:
+        buffers = [await read_span(source, span) for span in tiles.row_spans(matrix, start, stop)]
+        data = tiles.joined(matrix, start, stop, buffers)
+    else:
+        span = span_of_rows(matrix.spans[0], Stride(1, dtype.itemsize), matrix, start, stop)
+        data = await read_span(source, span)
+    return np.frombuffer(data, dtype).reshape(stop - start, -1)
 
 
 def stored_indices(matrix: Matrix) -> tuple[Indices, Indices]:
@@ -52,9 +66,7 @@ async def gather(
         places = np.flatnonzero(rows // step == chunk)
         start, stop = int(rows[places].min()), int(rows[places].max()) + 1
         if is_plain(matrix):
-            dtype = DTYPES[matrix.encoding.kind]
-            span = span_of_rows(matrix.spans[0], Stride(1, dtype.itemsize), matrix, start, stop)
-            values = np.frombuffer(await read_span(source, span), dtype).reshape(stop - start, -1)
+            values = await read_plain(source, matrix, start, stop)
         else:
             values = await read_rows(source, matrix, start, stop)
         with np.errstate(all="ignore"):

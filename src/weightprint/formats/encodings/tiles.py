@@ -66,7 +66,10 @@ def tiled(matrix: Matrix, tensor: StoredTensor, index: int | None = None) -> Mat
 
 
 def row_spans(matrix: Matrix, start: int, stop: int) -> tuple[Span, ...]:
-    return tuple(tile.span for tile in _within(matrix, start, stop))
+    """One for each tile. That of a tile outside these rows is empty, and costs no read."""
+    parts = list(_within(matrix, start, stop))
+    nothing = replace(next(part.span for part in parts if part), length=0)
+    return tuple(part.span if part else nothing for part in parts)
 
 
 def joined(matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer]) -> NDArray[np.uint8]:
@@ -75,6 +78,8 @@ def joined(matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer]) -> 
     shape, _ = _layout(str(matrix.encoding.options[OPTION]))
     rows = np.empty((stop - start, *shape[1:]), dtype)
     for tile, buffer in zip(_within(matrix, start, stop), buffers, strict=True):
+        if tile is None:
+            continue
         corner = (tile.start[0] - start, *tile.start[1:])
         place = tuple(slice(at, at + length) for at, length in zip(corner, tile.shape, strict=True))
         strides = [
@@ -91,12 +96,11 @@ def _layout(text: str) -> tuple[_Counts, list[tuple[_Counts, _Counts, _Counts]]]
     return tuple(shape), [(tuple(at), tuple(size), tuple(strides)) for at, size, strides in tiles]
 
 
-def _within(matrix: Matrix, start: int, stop: int) -> Iterator[Tile]:
+def _within(matrix: Matrix, start: int, stop: int) -> Iterator[Tile | None]:
     width = DTYPES[matrix.encoding.kind].itemsize
     _, layout = _layout(str(matrix.encoding.options[OPTION]))
     for place, span in zip(layout, matrix.spans, strict=True):
-        if part := _cut(Tile(*place, span), 0, start, stop, width):
-            yield part
+        yield _cut(Tile(*place, span), 0, start, stop, width)
 
 
 def _cut(tile: Tile, axis: int, start: int, stop: int, width: int) -> Tile | None:

@@ -5,7 +5,7 @@ import json
 import posixpath
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -16,7 +16,11 @@ from weightprint.formats.checkpoint import weight_sets
 from weightprint.formats.checkpoint.files import FOLDER_MARKS
 from weightprint.formats.checkpoint.reader import read_checkpoint
 from weightprint.formats.checkpoint.side_files import open_if_present, read_whole
+from weightprint.formats.checkpoint.tensors import as_matrix, is_readable
+from weightprint.formats.encodings.rows import read_plain
+from weightprint.formats.encodings.tiles import tiles_of
 from weightprint.formats.model import Checkpoint, Span, StoredTensor
+from weightprint.grouping import grouped
 from weightprint.results import SideFileChange
 from weightprint.sources.base import File, Source
 
@@ -71,6 +75,8 @@ class Contents:
     """Of the tensors that are stored as plain floats."""
     tied: frozenset[str]
     """Names that are absent because another tensor stands for them."""
+    shared: tuple[frozenset[str], ...]
+    """Each group of names for one stored tensor. Safetensors would keep one name of each."""
     buffers: dict[str, Buffer]
     side_files: dict[str, dict[str, str]]
     """For each file, a digest of each JSON key's value, or of all of it under the empty key."""
@@ -103,9 +109,15 @@ async def read_contents(source: Source) -> Contents:
         weights=frozenset(matrix.name for matrix in checkpoint.matrices),
         shapes={name: t.shape for name, t in checkpoint.stored.items() if t.dtype in FLOATS},
         tied=frozenset(name for name, _ in checkpoint.hints.aliases),
+        shared=_shared(checkpoint),
         buffers={t.name: await _read_buffer(source, t) for t in _buffers(checkpoint)},
         side_files=side_files,
     )
+
+
+def _shared(checkpoint: Checkpoint) -> tuple[frozenset[str], ...]:
+    groups = grouped(checkpoint.stored.values(), lambda tensor: replace(tensor, name="")).values()
+    return tuple(frozenset(tensor.name for tensor in group) for group in groups if len(group) > 1)
 
 
 def _within(folders: Iterable[str], names: Collection[str]) -> list[str]:
@@ -143,12 +155,31 @@ async def _span_digest(source: Source, span: Span) -> str:
     return digest.hexdigest()
 
 
+async def _values(source: Source, tensor: StoredTensor) -> AsyncIterator[bytes | bytearray]:
+    """In row-major order. Where that cannot be had, the layout and the bytes as they lie."""
+    if not tensor.is_contiguous and is_readable(tensor):
+        matrix = as_matrix(tensor)
+        step = max(HASHED_BYTES // (8 * matrix.columns), 1)
+        for start in range(0, matrix.rows, step):
+            rows = await read_plain(source, matrix, start, min(start + step, matrix.rows))
+            yield rows.tobytes()
+        return
+    for tile in tiles_of(tensor):
+        if not tensor.is_contiguous:
+            yield np.array([*tile.start, *tile.strides], np.uint64).tobytes()
+        async for data in _pieces(source, tile.span):
+            yield data
+
+
 async def _read_buffer(source: Source, tensor: StoredTensor) -> Buffer:
     if tensor.dtype not in FLOATS:
-        digest = f"{tensor.dtype} {tensor.shape} {await _span_digest(source, tensor.span)}"
+        hashed = hashlib.sha256()
+        async for data in _values(source, tensor):
+            hashed.update(data)
+        digest = f"{tensor.dtype} {tensor.shape} {hashed.hexdigest()}"
         return Buffer(digest, frozenset({digest}))
     digests = {name: hashlib.sha256(repr(tensor.shape).encode()) for name in FLOATS}
-    async for data in _pieces(source, tensor.span):
+    async for data in _values(source, tensor):
         values = np.frombuffer(data, FLOATS[tensor.dtype])
         with np.errstate(all="ignore"):
             for name, each in digests.items():
@@ -217,7 +248,8 @@ def loading_differences(
         return
     # Matching by content accepts a second copy of a tensor, but a loader goes by names.
     for whose, more, fewer in (("model", model, base), ("base", base, model)):
-        if more.weights > fewer.weights and (extra := more.weights - fewer.weights - fewer.tied):
+        tied = fewer.tied.union(*(names for names in more.shared if names & fewer.weights))
+        if more.weights > fewer.weights and (extra := more.weights - fewer.weights - tied):
             yield f"Only the {whose} has {first_few(sorted(extra))}."
     if reshaped := [n for n, shape in model.shapes.items() if base.shapes.get(n, shape) != shape]:
         yield f"Tensors kept their names but not their shapes: {first_few(reshaped)}."

@@ -48,13 +48,17 @@ class Graph:
         self.nodes: list[Node] = []
 
     async def read_model(self) -> None:
+        has_graph = False
         async for entry in self.wire.fields(Field(0, BYTES, 0, self.wire.file.size)):
             if entry.number == 7:
+                has_graph = True
                 await self._graph(entry, 1)
             elif entry.number == 25:
                 async for part in self.wire.fields(entry):
                     if part.number == 7:
                         await self._node(part, 1)
+        if not has_graph:
+            raise self.wire.malformed("it has no graph")
 
     async def _graph(self, message: Field, depth: int) -> None:
         check_limit(self.wire.file.location, "its graphs' nesting", depth, limits.MAX_NESTING)

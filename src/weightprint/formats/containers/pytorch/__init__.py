@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from weightprint.errors import first_few
 from weightprint.formats.containers.base import Config, Container, Tensors, Weights
-from weightprint.formats.model import Header, Matrix, Span
+from weightprint.formats.encodings import tiles
+from weightprint.formats.model import Header, Matrix, Span, StoredTensor
 from weightprint.formats.roles import role_of
 from weightprint.sources.base import File, Source
 
@@ -58,10 +59,11 @@ class PyTorch(Container):
         warnings = choice.warnings
         if foreign := [n for n in opened.pickle.globals if not _EXPECTED_GLOBALS.fullmatch(n)]:
             names = first_few(map(ascii, sorted(foreign)))
-            warnings.append(f"{name} names code that torch.load may run. It was not run: {names}.")
+            warnings.append(f"Its pickle names code, which was not run: {names}.")
         return Header(stored, skipped=(*choice.skipped, *unread), warnings=tuple(warnings))
 
     async def read_weights(self, source: Source, tensors: Tensors, config: Config) -> Weights:
+        tensors = {name: _in_logical_rows(tensor) for name, tensor in tensors.items()}
         weights = await super().read_weights(source, tensors, config)
         is_adapter = any(name.startswith("base_model.") or "lora" in name for name in tensors)
         aliases = {} if is_adapter else _tied_to_embedding({m.name: m for m in weights.matrices})
@@ -70,6 +72,13 @@ class PyTorch(Container):
             matrices=[matrix for matrix in weights.matrices if matrix.name not in aliases],
             hints=replace(weights.hints, aliases=tuple(aliases.items())),
         )
+
+
+def _in_logical_rows(tensor: StoredTensor) -> StoredTensor:
+    """Have even a transposed view read row by row where that is cheap, as an adapter's must be."""
+    if tensor.strides and tiles.can_follow(tensor):
+        return replace(tensor, strides=(), tiles=tiles.tiles_of(tensor))
+    return tensor
 
 
 def _tied_to_embedding(matrices: Mapping[str, Matrix]) -> dict[str, str]:
@@ -87,7 +96,13 @@ def _tied_to_embedding(matrices: Mapping[str, Matrix]) -> dict[str, str]:
     if not tables or not all(map(is_table, tables)):
         return {}
     heads = [name for name, role in roles.items() if role.projection == "head" and is_table(name)]
-    return dict.fromkeys([*tables[1:], *heads], tables[0])
+    aliases = dict.fromkeys([*tables[1:], *heads], tables[0])
+    for head in heads:  # BERT and its kin hold the head's bias in the module above it too.
+        module = head.rpartition(".")[0]
+        own, above = f"{module}.bias", f"{module.rpartition('.')[0]}.bias"
+        if own in matrices and replace(matrices[own], name=above) == matrices.get(above):
+            aliases[own] = above
+    return aliases
 
 
 class Distributed(PyTorch):
