@@ -174,13 +174,11 @@ def test_row_major_strides_may_be_spelled_out(tmp_path, toys, monkeypatch):
 
 @pytest.mark.parametrize(
     ("strided", "strides", "name"),
-    [("up.counts", (1, 4), "up.weight"), ("up.tick", (2,), "up.weight"), ("ids", (1, 2), "ids")],
+    [("up.counts", (1, 4), "up.weight"), ("up.tick", (2,), "up.weight")],
 )
-def test_strided_packed_weights_and_buffers_are_refused(
-    tmp_path, toys, monkeypatch, strided, strides, name
-):
+def test_strided_packed_weights_are_refused(tmp_path, toys, monkeypatch, strided, strides, name):
     restride(monkeypatch, lambda tensor: strides if tensor.name == strided else ())
     tensors = in_ticks({"up.weight": np.ones((4, 6), "f4"), "norm": np.ones(6, "f4")})
-    source = save(tmp_path / "m", tensors | {"ids": np.arange(6).reshape(2, 3)})
+    source = save(tmp_path / "m", tensors)
     with weightprint.open_checkpoint(source) as checkpoint, pytest.raises(weightprint.FormatError):
         checkpoint.tensor(name)

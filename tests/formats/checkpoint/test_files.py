@@ -152,7 +152,9 @@ def test_sentence_transformers_modules_are_part_of_the_model():
 
 def test_a_component_that_cannot_be_read_counts_as_unread():
     files = {"model_index.json": b"{}", "unet/diffusion_pytorch_model.safetensors": weights()}
-    checkpoint = plan(files | {"vae/diffusion_flax_model.msgpack": b"", "tokenizer/vocab.json": b""})
+    checkpoint = plan(
+        files | {"vae/diffusion_flax_model.msgpack": b"", "tokenizer/vocab.json": b""}
+    )
     assert [(entry.name, entry.unread_values) for entry in checkpoint.skipped] == [("vae", 1)]
 
 

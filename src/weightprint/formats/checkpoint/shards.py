@@ -1,7 +1,6 @@
 """Read the headers of one network's files, and check that together they are whole."""
 
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from weightprint.concurrency import map_at_once
@@ -16,7 +15,6 @@ from .files import Component
 from .weight_sets import all_parts
 
 HEADERS_AT_ONCE = 16  # as many as the connections that a remote source keeps
-_FLAT_PARAMETER = re.compile(r"(^|\.)_?flat_param(_\d+)?$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +37,6 @@ async def read_contents(source: Source, component: Component) -> Contents:
         raise FormatError(f"{source.location}: its shards mix {' and '.join(names)} files.")
     containers[0].check_shards(source.location, component.files, headers)
     tensors = _union(source.location, component, headers)
-    _refuse_flat_parameters(source.location, tensors)
     left = [entry for header in headers for entry in header.skipped]
     present = {*tensors, *(entry.name for entry in left)}
     notes = [*_absent_tensors(component, present), *_other_shards(component, tensors)]
@@ -54,15 +51,6 @@ async def read_contents(source: Source, component: Component) -> Contents:
         warnings += (f"Skipped weights that cannot be decoded: {first_few(lost)}.",)
     linked = tuple(name for header in headers for name in header.files)
     return Contents(tensors, containers[0], headers[0].metadata, skipped, warnings, linked)
-
-
-def _refuse_flat_parameters(location: str, names: Iterable[str]) -> None:
-    if flat := [name for name in names if "flat_param" in name and _FLAT_PARAMETER.search(name)]:
-        raise FormatError(
-            f"{location}: this holds FSDP's flat parameters ({first_few(flat)}): many weights "
-            "joined in one vector, without their names or shapes. Save the model again with "
-            "FSDP's FULL_STATE_DICT or SHARDED_STATE_DICT."
-        )
 
 
 async def _read_headers(source: Source, component: Component) -> list[tuple[Container, Header]]:
