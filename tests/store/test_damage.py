@@ -6,7 +6,9 @@ import random
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from tests.support.command import document, refusal, weightprint
 from tests.support.damage import damage_a_file, damage_a_row, flip_a_bit, sql, stored
@@ -36,6 +38,7 @@ def whole(tmp_path_factory):
         ("identify", top / "tune"),
         ("verify", "tune"),
         ("decompose", "tune", "base", "leaf"),
+        ("diff", "--pair", "base", "tune"),
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WEIGHTPRINT_HOME", str(top / "home"))
@@ -74,6 +77,65 @@ def test_any_damage_gives_the_same_answer_or_an_error(whole, home, seed):
             is_error = outcome.code == 2 and ADVICE in outcome.err
             assert is_error or ADVICE in outcome.out, (harm, question, outcome)
             assert checked.code == 1, (harm, question)
+    for command in (("export", "--format", "dot"), ("report", "--output", home / "report.html")):
+        outcome = weightprint(*command)
+        assert outcome.code == 0 or (outcome.code, checked.code) == (2, 1), (harm, outcome)
+        assert outcome.code == 0 or ADVICE in outcome.err, (harm, outcome)
+    sound = readable()
+    for command in (("prune", "--orphans"), ("remove", "its-tune"), ("prune", "--keep", 1)):
+        outcome = weightprint(*command)
+        assert outcome.code == 0 or (outcome.code, checked.code) == (2, 1), (harm, outcome)
+    assert readable() == sound, harm
+
+
+def readable():
+    """The answers for each model that can be read, but for `its-tune`, which is to be removed."""
+    outcomes = {name: weightprint("compare", name, name, "--json") for name in FAMILY | {"other"}}
+    return {name: outcome.out for name, outcome in outcomes.items() if outcome.code == 0}
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        "DELETE FROM {} WHERE version = {}",
+        "UPDATE {} SET version = version + 1024 WHERE version = {}",
+        "UPDATE {} SET version = NULL WHERE version = {}",
+        "UPDATE {} SET version = 1 WHERE version = {}",
+        "UPDATE {} SET folder = folder || '0' WHERE version = {}",
+    ],
+    ids=["lost", "no such version", "no version", "an old version", "folder"],
+)
+def test_a_damaged_hold_costs_no_file(whole, home, harm):
+    sql(home, harm.format("weightprint_holds", TUNE))
+    assert faulty() == {"tune"}  # None would be the advice to prune orphans.
+    document("prune", "--keep", 1, "--orphans")
+    assert document("check")["ok"]
+    assert document("compare", "base", "tune") == whole.answers["compare", "base", "tune"]
+    assert document("index", whole.top / "tune")["models"][0]["bytes_read"] == 0
+    document("remove", *FAMILY, *STRANGERS)
+    document("prune", "--orphans")
+    assert not stored(home)
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_an_adapter_that_lost_a_hold_keeps_the_parts_of_its_base(tmp_path, home, is_full):
+    size = llama(layers=1)["model.norm.weight"].size
+    factors = {"A": np.full((1, size), 0.01, "f4"), "B": np.full((size, 1), 0.01, "f4")}
+    tensors = {f"model.layers.0.self_attn.q_proj.lora_{s}.weight": f for s, f in factors.items()}
+    (adapter := tmp_path / "adapter").mkdir()
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    (adapter / "adapter_config.json").write_text('{"base_model_name_or_path": "other"}')
+    document("index", adapter)
+    before, store = document("compare", "adapter", "its-tune"), Store.open()
+    base, own = (store.version(name).key for name in ("other", "adapter"))
+    shared = f"folder IN (SELECT folder FROM weightprint_holds WHERE version = {base})"
+    sql(home, f"DELETE FROM weightprint_holds WHERE version = {own} AND {shared}")
+    if is_full:
+        with store.database.write() as connection:
+            store.holds.make_room(connection, {base})
+    document("remove", "other")
+    assert document("check")["ok"]
+    assert document("compare", "adapter", "its-tune")["drift"] == before["drift"]
 
 
 def file_of(home, kind):

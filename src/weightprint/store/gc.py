@@ -3,17 +3,21 @@
 A *hold* is a row that keeps a folder from deletion. A run takes its holds before it reads, and a
 sweep deletes under the catalogue's write lock, so it never deletes a file that a run has seen. It
 touches only folders that this catalogue once held. Any other is an *orphan*.
+
+A hold can be lost or damaged without a trace, so the holds never decide alone: a file that the
+manifest of an intact version names is neither swept nor an orphan.
 """
 
 import posixpath
 import re
 import time
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, Connection, exists, select
 
-from weightprint.errors import StoreChangedError, first_few
+from weightprint.errors import DamagedStoreError, StoreChangedError, first_few
 from weightprint.grouping import grouped
 from weightprint.store import rows
 from weightprint.store.database import Database
@@ -32,11 +36,23 @@ _HAS_LOST_VERSION = holds.c.version.is_not(None) & ~exists().where(
     versions.c.key == holds.c.version
 )
 
+_Held = dict[tuple[int, str], set[str]]
+"""The files that are held, by a version's key and manifest."""
+
 
 class Holds:
-    def __init__(self, database: Database, open_files: Callable[[], Files]) -> None:
-        """The files are opened only when needed: most questions are the catalogue's alone."""
-        self._database, self._open_files = database, open_files
+    def __init__(
+        self,
+        database: Database,
+        open_files: Callable[[], Files],
+        parts_of: Callable[[str], Collection[str]],
+    ) -> None:
+        """The files are opened only when needed: most questions are the catalogue's alone.
+
+        Args:
+            parts_of: The paths of the parts that the manifest at a path names.
+        """
+        self._database, self._open_files, self._parts_of = database, open_files, parts_of
 
     @property
     def _files(self) -> Files:
@@ -61,10 +77,14 @@ class Holds:
         """
         query = select(holds.c.folder).where(*_is_loose()).limit(FOLDERS_PER_SWEEP)
         is_abandoned = holds.c.run.is_not(None), holds.c.since < time.time() - RUN_SECONDS
+        with self._database.write() as connection:
+            connection.execute(holds.update().where(*is_abandoned).values(run=None))
+            if connection.scalar(query) is None:
+                return 0
+        self._mend()
         deleted = 0
         while True:
             with self._database.write() as connection:
-                connection.execute(holds.update().where(*is_abandoned).values(run=None))
                 if not (folders := set(connection.scalars(query))):
                     return deleted
                 for folder in folders:
@@ -77,6 +97,9 @@ class Holds:
             return 0  # They take no room on the catalogue's disk.
         query = select(holds.c.folder, holds.c.version).where(_is_not_in_use())
         folders = {f for f, key in connection.execute(query) if key is None or key in doomed}
+        for (key, _), unheld in self._unheld(_held(connection)).items():
+            if key not in doomed:
+                folders -= unheld.keys()
         return sum(self._sweep(connection, folder, doomed) for folder in folders)
 
     def orphans(self, top: str) -> list[str]:
@@ -84,15 +107,41 @@ class Holds:
         folders = set(filter(_OUR_FOLDER.fullmatch, self._files.listing(top)))
         with self._database.read() as connection:
             folders -= set(connection.scalars(select(holds.c.folder).where(~_HAS_LOST_VERSION)))
+            held = _held(connection) if folders else {}
+        folders = folders.difference(*self._unheld(held).values())
         # Listed again, since a sweep may have taken both the files and the hold meanwhile.
         return sorted(filter(self._files.listing, folders))
 
     def release_orphans(self) -> None:
         """Leave the orphans to the next sweep."""
+        self._mend()
         folders = [*self.orphans(MODELS), *self.orphans(SHARDS)]
         with self._database.write() as connection:
             connection.execute(holds.update().where(_HAS_LOST_VERSION).values(version=None))
             _insert(connection, {}, dict.fromkeys(folders, ()))
+
+    def _unheld(self, held: _Held) -> dict[tuple[int, str], dict[str, list[str]]]:
+        """By folder, the files that each version's manifest names and its holds do not."""
+        found = {}
+        for (key, manifest), paths in held.items():
+            needed = {manifest}
+            with suppress(DamagedStoreError):  # Then its holds are all that is known.
+                needed.update(self._parts_of(manifest))
+            if missing := needed - paths:
+                found[key, manifest] = grouped(sorted(missing), posixpath.dirname)
+        return found
+
+    def _mend(self) -> None:
+        """Give each version the holds that it has lost. Manifests are read without the lock."""
+        with self._database.read() as connection:
+            held = _held(connection)
+        for (key, manifest), folders in self._unheld(held).items():
+            # No manifest names a shard's result, which spares the next run from reading it.
+            whole = {f: sorted(self._files.listing(f).union(paths)) for f, paths in folders.items()}
+            is_it = versions.c.key == key, versions.c.manifest == manifest
+            with self._database.write() as connection:
+                if rows.read(connection, versions, *is_it):
+                    _insert(connection, {"version": key}, whole)
 
     def _sweep(
         self,
@@ -112,6 +161,19 @@ class Holds:
         for path in spare:
             self._files.delete(path)
         return len(spare)
+
+
+def _held(connection: Connection) -> _Held:
+    """What the intact holds keep for each intact version."""
+    intact = (row for row in rows.read(connection, holds) if rows.is_intact(holds, row))
+    by_version = grouped(intact, lambda row: row["version"])
+    return {
+        (row["key"], row["manifest"]): {
+            path for hold in by_version.get(row["key"], ()) for path in hold["files"]
+        }
+        for row in rows.read(connection, versions)
+        if rows.is_intact(versions, row)
+    }
 
 
 def _is_not_in_use() -> ColumnElement[bool]:

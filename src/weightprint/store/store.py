@@ -55,7 +55,7 @@ class Store:
 
     @property
     def holds(self) -> Holds:
-        return Holds(self.database, lambda: self.files)
+        return Holds(self.database, lambda: self.files, self._parts_of)
 
     def version(self, name: str) -> Version:
         """The current version of `name`, or the one that `name@N` names. Raises `UsageError`."""
@@ -107,6 +107,9 @@ class Store:
         """Raises `StoreChangedError` if a version is gone, which is why its files would be."""
         if (now := self.catalogue.find(label)) is None or now.manifest != manifest:
             raise StoreChangedError.of(label) from None
+
+    def _parts_of(self, manifest: str) -> list[str]:
+        return [part.name for part in self.manifest(manifest).parts]
 
     def _sign_again(self, name: str) -> bytes | None:
         from weightprint.lineage.search.signature import signature
