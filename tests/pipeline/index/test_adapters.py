@@ -112,6 +112,12 @@ def test_an_adapter_follows_a_base_whose_folder_was_overwritten(tmp_path, base, 
     assert weightprint.compare(folder, "org/base") == first
 
 
+def test_a_base_is_not_taken_for_its_adapter_with_a_part_removed(tmp_path, base):
+    folder = adapter(tmp_path / "lora", lora(UP), base)
+    assert weightprint.compare(base, folder).upstream != "b"
+    assert weightprint.verify("lora").ok
+
+
 def test_an_untrained_adapter_is_identical_to_its_base(tmp_path, base):
     tensors = lora(UP)
     tensors[f"{UP}.lora_B.weight"][:] = 0

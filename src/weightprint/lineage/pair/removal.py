@@ -30,7 +30,7 @@ def with_removal(
     enough = max(th.KEPT_MATRICES * len(matrices), 1)
     for side, sign in SIGNS.items():
         lighter = [axes for axes in matrices if any(_lost_its_change(x, sign) for x in axes)]
-        if len(lighter) < enough:
+        if len(lighter) < enough or all(_is_base(found, axes[0], side) for axes in lighter):
             continue
         if sum(_lost_small_weights(found, axes[0]) for axes in lighter) >= enough:
             facts = replace(facts, pruned=side)
@@ -41,6 +41,16 @@ def with_removal(
             total = sum(max(counts, default=0) for counts in rises)
             facts = replace(facts, only_shrank=side, expected_rises=total)
     return facts
+
+
+def _is_base(found: Alignment, lines: LineChanges, side: str) -> bool:
+    """Whether the other side's matrix is this side's plus an adapter, which keeps its kurtosis.
+
+    The norms of that sum are estimates that all lean one way, as they would after a removal.
+    """
+    x, y = found.a.tensors[lines.link.a.name], found.b.tensors[lines.link.b.name]
+    other = found.b if side == "a" else found.a
+    return other.hints.claimed_relation == "adapter" and x.kurtosis == y.kurtosis
 
 
 def _lost_its_change(lines: LineChanges, sign: int) -> bool:
