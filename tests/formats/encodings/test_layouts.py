@@ -207,3 +207,9 @@ def test_unreadable_header_metadata_leaves_packed_weights_unread(tmp_path):
 @pytest.mark.parametrize("companion", ["w13_step", "fused_scale"])
 def test_a_bare_parameter_with_an_unknown_companion_is_unread(tmp_path, companion):
     assert_unread(write(tmp_path, {"w13": CODES, companion: SCALES}), companion, f"{MODULE}.w13")
+
+
+def test_a_model_that_was_only_cast_to_fp8_is_read_with_its_learned_scales(tmp_path):
+    parts = {"text_projection": CODES, "logit_scale": np.float32(4), "scale_shift_table": WEIGHT}
+    checkpoint = plan(write(tmp_path, parts))
+    assert (len(checkpoint.matrices), checkpoint.skipped) == (3, ())

@@ -1,8 +1,8 @@
 """ComfyUI's layouts. They have ModelOpt's tensor names, and only a marker tells them apart."""
 
+import reprlib
 from dataclasses import replace
 
-from weightprint.formats.limits import quoted
 from weightprint.formats.model import Matrix
 
 from .markers import parse_marker, require_known
@@ -34,7 +34,7 @@ def comfy_matrices(group: Group) -> list[Matrix]:
     nested = require_known("ComfyUI", marker.get("params", {}), OPTIONS)
     settings, layout = {**nested, **marker}, str(marker.get("format"))
     if layout not in CODE_DTYPES:
-        raise UndecodableError(f"ComfyUI's {quoted(layout)} layout is not supported")
+        raise UndecodableError(f"ComfyUI's {reprlib.repr(layout)} layout is not supported")
     require_known("ComfyUI", marker, OPTIONS)
     group.expect("scale", *("multiplier",) * (layout == "nvfp4"), optional=("marker",))
     codes, dtype = group.codes, CODE_DTYPES[layout]
@@ -46,7 +46,7 @@ def comfy_matrices(group: Group) -> list[Matrix]:
     if layout == "convrot_w4a4" or settings.get("convrot"):
         size = settings.get("convrot_groupsize", DEFAULT_ROTATION)
         if dtype != "I8" or size not in ROTATIONS or len(shape) != 2 or shape[1] % size:
-            raise UndecodableError(f"a rotation in groups of {quoted(size)} does not fit it")
+            raise UndecodableError(f"a rotation in groups of {reprlib.repr(size)} does not fit it")
         options["rotation"] = int(size)
     if layout == "nvfp4":
         return micro_scaled(group, "NV_FP4", shape, tiled=True, codes="high-first")

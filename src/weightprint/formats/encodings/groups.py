@@ -2,6 +2,7 @@
 
 import math
 import re
+import reprlib
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
@@ -10,7 +11,6 @@ from typing import Any
 
 from weightprint.concurrency import map_at_once
 from weightprint.formats.encodings import PACKINGS, open_window
-from weightprint.formats.limits import quoted
 from weightprint.formats.matrices import input_first_shapes
 from weightprint.formats.model import Encoding, Matrix, Skipped, StoredTensor
 from weightprint.sources.base import Source
@@ -54,6 +54,7 @@ ACTIVATION_SCALE = re.compile(
     r"|qscale_act|scale_input|scaled_fp8"
     r"|\w+_((input|output)_scale|act_(quant|per_tensor)_(scale|zero_point))"
 )
+SCALE = re.compile(r"(?<!logit_)(?<!layer_)scales?(_inv)?$")
 BIAS = re.compile(r"(\w+_)?bias")
 """With the activations' scales, all that may lie beside a packed weight and not bear on it."""
 
@@ -107,7 +108,7 @@ def find_groups(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) 
         leaves = sorted(members) if packed else []
         stems = {leaf: leaf.removesuffix("_blocks").removesuffix(TORCHAO_CODES) for leaf in packed}
         owned = {other for stem in stems.values() for other in _starting(leaves, f"{stem}_")}
-        strays = [leaf for leaf in leaves if leaf not in owned and COMPANION.fullmatch(leaf)]
+        strays = [leaf for leaf in leaves if leaf not in owned and _may_be_scale(members[leaf])]
         for leaf in packed:
             codes, stem = members[leaf], stems[leaf]
             if leaf in code_names or leaf == "compressed":
@@ -128,6 +129,11 @@ def find_groups(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) 
             is_marked = codes.marker or leaf.endswith(TORCHAO_CODES)
             if parts or codes.dtype not in FLOAT8 or config or is_marked:
                 yield Group(module + stem, codes, parts, config)
+
+
+def _may_be_scale(tensor: StoredTensor) -> bool:
+    """In a model that was merely cast to FP8, a learned gain is in FP8 too."""
+    return tensor.dtype not in FLOAT8 and bool(SCALE.search(tensor.name))
 
 
 def _starting(ordered: list[str], prefix: str) -> list[str]:
@@ -173,7 +179,7 @@ def _matrices(group: Group) -> list[Matrix]:
             raise UndecodableError(f"{tensor.name} is not stored in row-major order")
     method = group.config.get("quant_method")
     if method and str(method).lower() not in METHODS and not _is_registered(group):
-        raise UndecodableError(f"the config's quant_method, {quoted(method)}, is not known")
+        raise UndecodableError(f"the config's quant_method, {reprlib.repr(method)}, is not known")
     if group.codes.name.endswith(QUANTO_NIBBLES):
         raise UndecodableError("quanto does not record the shape of a weight of 2 or 4 bits")
     for packing in PACKINGS:

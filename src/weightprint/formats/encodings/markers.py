@@ -1,11 +1,11 @@
 """What a file says of a weight's layout, where the tensors alone would mislead."""
 
 import json
+import reprlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from weightprint.formats.limits import quoted
 from weightprint.formats.model import StoredTensor
 
 from .packing import UndecodableError
@@ -67,5 +67,5 @@ def require_known(tool: str, settings: object, known: Collection[str]) -> Mappin
     if not isinstance(settings, dict):
         raise UndecodableError("the description of its layout cannot be read")
     if unknown := [key for key, value in settings.items() if value and key not in known]:
-        raise UndecodableError(f"{tool}'s option {quoted(unknown[0])} is not known")
+        raise UndecodableError(f"{tool}'s option {reprlib.repr(unknown[0])} is not known")
     return settings

@@ -3,14 +3,15 @@
 The spans of an affine weight are those three. A value is code × scale + bias.
 """
 
+import reprlib
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from weightprint.formats.limits import quoted
 from weightprint.formats.model import Matrix
 
 from .base import Decoder, Floats, Stride, Window, row_norms
@@ -48,14 +49,15 @@ class AffineDecoder(ScaledDecoder):
         """The scale is rounded after the codes are chosen, which at eight bits is not small."""
         biases, scales = self.biases(window), FLOATS[str(window.matrix.encoding.options["scales"])]
         products = (window.values.reshape(*biases.shape[:2], -1) - biases).reshape(window.shape)
-        return np.hypot(super().noise(window), row_norms(products) * scales.relative_noise)
+        noise: Floats = np.hypot(super().noise(window), row_norms(products) * scales.relative_noise)
+        return noise
 
     def biases(self, window: Window) -> Floats:
         stored = window.part(2, str(window.matrix.encoding.options["scales"]))
         return stored.astype(np.float32).reshape(window.shape[0], -1, 1)
 
 
-def _levels(rows: Any, bits: int) -> Floats:
+def _levels(rows: NDArray[np.uint8], bits: int) -> Floats:
     return unpack(rows, bits).astype(np.float32)
 
 
@@ -71,7 +73,7 @@ def mlx_matrices(group: Group) -> list[Matrix]:
     group_bits = 32 * words / scale.shape[-1]
     mode = stated.get("mode")
     if mode not in (None, "affine", *FLOAT_MODES):
-        raise UndecodableError(f"MLX's {quoted(mode)} mode is not supported")
+        raise UndecodableError(f"MLX's {reprlib.repr(mode)} mode is not supported")
     if scale.dtype == "U8":
         group.expect("scale")
         for kind, bits, size in FLOAT_MODES.values():

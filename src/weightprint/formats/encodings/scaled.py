@@ -281,7 +281,8 @@ def micro_scaled(
     require_fit(scale, scale.dtype in (dtype, "U8"))
     require_fit(scale, scale.size == math.prod(stack) * rows * runs)
     require_fit(scale, tiled or len(scale.shape) == 1 or scale.shape == table)
-    layout: Options = {key: value for key, value in [("tiled", +tiled), ("codes", codes)] if value}
+    layout: Options = {"tiled": 1} if tiled else {}
+    layout |= {"codes": codes} if codes else {}
     parts = {**group.parts, "scale": replace(scale, dtype=dtype, shape=table)}
     return scaled(replace(group, parts=parts), kind, shape, stated=[1, block], layout=layout)
 

@@ -4,9 +4,9 @@ The header's metadata names each weight's class, without which the codes could m
 """
 
 import re
+import reprlib
 from dataclasses import replace
 
-from weightprint.formats.limits import quoted
 from weightprint.formats.model import Matrix
 
 from .markers import TORCHAO_CODES, parse_marker, require_known
@@ -28,7 +28,7 @@ def torchao_matrices(group: Group) -> list[Matrix]:
         raise UndecodableError("the header's metadata does not name its torchao class")
     marker = parse_marker(codes.marker)
     if (kind := marker.get("_type")) not in CLASSES:
-        raise UndecodableError(f"torchao's {quoted(kind)} is not supported")
+        raise UndecodableError(f"torchao's {reprlib.repr(kind)} is not supported")
     attributes = require_known("torchao", marker.get("_data"), ATTRIBUTES)
     group, shape = replace(group, config={}), codes.shape
     if kind in ("MXTensor", "NVFP4Tensor"):

@@ -70,19 +70,23 @@ async def apply_adapter(
                 left = _unpaired(source, plan, update, left, own.hints, base.hints)
             factors = (right.T, left.T) if turn else (left, right)
             if update.magnitude:
-                norms = (await read_finite(source, update.magnitude)).reshape(-1, 1)
-                entry = origin in matrices and await run_sync(
-                    rescale_sum,
-                    *(writer, fingerprint, origin, await read_matrix(files, matrices[origin])),
-                    *(*factors, norms.T if turn else norms),
+                norms = (await read_finite(source, update.magnitude)).reshape(
+                    (1, -1) if turn else (-1, 1)
                 )
-                if not entry:
+                entry = None
+                if origin in matrices:
+                    values = await read_matrix(files, matrices[origin])
+                    entry = await run_sync(
+                        rescale_sum, writer, fingerprint, origin, values, *factors, norms
+                    )
+                if entry is None:
                     cause = f"DoRA needs the values of {origin}, and the source of {plan.base}"
                     raise refusal(source, plan.settings, f"{cause} no longer holds them")
-                entries.append(_renamed(entry, name))
             elif (left.any(axis=0) & right.any(axis=1)).any():
                 entry = await run_sync(add_product, writer, fingerprint, origin, *factors)
-                entries.append(_renamed(entry, name))
+            else:
+                continue
+            entries.append(_renamed(entry, name))
     merged = _overlay(start, Manifest(tuple(entries), await run_sync(writer.close)))
 
     present = {entry.summary.name for entry in merged.entries}
