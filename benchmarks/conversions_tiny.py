@@ -31,6 +31,12 @@ LINEAR_ATTENTION = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 8,
 }
+MROPE = {
+    "rope_type": "default",
+    "rope_theta": 10000.0,
+    "partial_rotary_factor": 0.5,
+    "mrope_section": [2, 1, 1],
+}
 MODELS = {
     "llama": GROUPED | {"attention_bias": True},
     "mistral": GROUPED,
@@ -55,16 +61,38 @@ MODELS = {
     "gpt_neox": {},
     "bloom": {},
     "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2},
+    "glm4": GROUPED,
+    "glm4-mrope": GROUPED | {"rope_parameters": MROPE},
+    "cohere": GROUPED,
+    "cohere2": GROUPED,
+    "exaone4": GROUPED,
+    "ernie4_5": GROUPED,
+    "seed_oss": GROUPED,
+    "arcee": GROUPED,
+    "stablelm": {"num_key_value_heads": 2},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "granitemoe": GROUPED | {"num_local_experts": 4},
+    "gpt_bigcode": {"n_inner": 96},
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
+    "llama4_text": GROUPED | {"num_local_experts": 4, "intermediate_size_mlp": 80},
+    "gemma4_text": GROUPED | {"vocab_size_per_layer_input": 256, "global_head_dim": 32},
+    "nemotron_h": GROUPED | {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2},
     "mamba": {"intermediate_size": 128},
     "mamba2": {"intermediate_size": 128, "num_heads": 8, "head_dim": 16, "n_groups": 2},
 }
-OLDER_KEYS = {"gpt2": {"n_ctx": 48}, "gpt_neox": {"rotary_pct": 0.25}}
+OLDER_KEYS = {
+    "cohere2": {"rotary_pct": 1.0},
+    "gpt2": {"n_ctx": 48},
+    "gpt_neox": {"rotary_pct": 0.25},
+}
 """The converter needs these, and transformers no longer writes them."""
 
 
 def make(model_type, folder):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **SIZES | MODELS[model_type])
+    config = transformers.AutoConfig.for_model(
+        model_type.partition("-")[0], **SIZES | MODELS[model_type]
+    )
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for weight in model.parameters():  # constant gains and biases would hide a wrong order

@@ -54,6 +54,10 @@ def plain_matrices(
         else:
             shape = _logical_shape(tensor.shape)
             count = shape[0] if _is_stack(tensor.name, shape) else 0
+            if count and not _parts_start_blocks(tensor, shape):
+                reason = "its blocks run across the matrices of a stack"
+                skipped.append(Skipped(tensor.name, reason, tensor.size))
+                continue
             total = len(matrices) + count
             check_limit(location, "the number of matrices", total, limits.MAX_TENSORS)
             found = _experts(tensor, shape, shape in input_first) if count else [_whole(tensor)]
@@ -63,6 +67,11 @@ def plain_matrices(
                 ]
             matrices += found
     return matrices, skipped
+
+
+def _parts_start_blocks(tensor: StoredTensor, shape: tuple[int, ...]) -> bool:
+    block = DECODERS[tensor.dtype].strides(_whole(tensor))[0]
+    return math.prod(shape[1:]) % block.values == 0
 
 
 def _why_not_a_weight(tensor: StoredTensor) -> str | None:

@@ -157,6 +157,8 @@ class Hints:
     """Tensors that are absent because they are tied, each with the tensor that stands for it."""
     step: int | None = None
     """The `global_step` of a `trainer_state.json` beside the weights."""
+    unconverted: str | None = None
+    """Why honest weights may differ from their original: a conversion that is not undone."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -114,6 +114,13 @@ def remarks(found: Alignment, names: tuple[str, str]) -> Iterator[str]:
             yield f"Layers that the two do not share, as after a splice: {_numbers(whole)}."
         else:
             yield f"Replaced by unrelated values: {first_few(replaced)}."
+    if any(link.a.layout or link.b.layout for link in found.links):
+        yield "Attention's rows are in two libraries' layouts, and are compared with that undone."
+    if any(link.is_factored for link in found.links):
+        yield "Weights stored as a gain and a direction are compared as their product."
+    for model, name in zip((found.a, found.b), names, strict=True):
+        if model.hints.unconverted:
+            yield f"{name}: {model.hints.unconverted}"
     if "permuted" in found.changes:
         yield "Rows or columns were permuted; drift is measured with that undone, where it can be."
     if "rotated" in found.changes:

@@ -127,3 +127,58 @@ def test_tensors_under_their_original_names_never_met_the_converter(undone, arch
         "model.norm.weight": random(6),
     }
     assert_same(undone(architecture, stored), stored)
+
+
+def test_glm4_with_mrope_gets_its_rotary_rows_back(tmp_path):
+    original = {"blk.0.attn_q.weight": random(32, 6), "blk.0.attn_k.bias": random(16)}
+    in_head = np.array([0, 2, 1, 3, 4, 5, 6, 7])
+    stored = {
+        name: values[np.add.outer(np.arange(0, len(values), 8), in_head).ravel()]
+        for name, values in original.items()
+    }
+    keys = {"attention.head_count": 4, "attention.head_count_kv": 2, "rope.dimension_count": 4}
+    for more, expected in (({}, stored), ({"rope.dimension_sections": [1, 1, 0, 0]}, original)):
+        named = {f"glm4.{key}": value for key, value in (keys | more).items()}
+        assert_same(
+            logical_values(write_gguf(tmp_path / "m.gguf", stored, "glm4", named)), expected
+        )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "status"),
+    [
+        *((name, "unchecked") for name in ("qwen3next", "qwen4exp", "apertus", "not-yet-invented")),
+        ("qwen3", "contradicted"),
+    ],
+)
+def test_a_conversion_that_is_not_undone_contradicts_no_claim(tmp_path, architecture, status):
+    tensors = llama(layers=1, dtype=np.float32)
+    folder = tmp_path / "converted"
+    folder.mkdir()
+    (folder / "README.md").write_text("---\nbase_model: base\nbase_model_relation: quantized\n---")
+    stored = tensors | {"model.norm.weight": tensors["model.norm.weight"] + 1}
+    write_gguf(folder / "m.gguf", stored, architecture)
+    _, model = weightprint.index(save(tmp_path / "base", tensors), folder).models
+    (claim,) = weightprint.get_lineage().claims
+    assert (claim.status, bool(model.warnings)) == (status, status == "unchecked")
+    assert all(warning in claim.reason for warning in model.warnings)
+    assert not weightprint.verify(folder).ok
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("F32", "identical"), ("Q8_0", "quantized")])
+def test_comfyui_tensors_get_their_shapes_back(tmp_path, kind, expected):
+    rng = np.random.default_rng(0)
+    shapes = [(80, 80), (80, 16, 3, 3), (16, 16, 3, 2, 2), (4608, 20)]
+    unet = {f"blocks.{n}.weight": rng.normal(size=s).astype("f4") for n, s in enumerate(shapes)}
+    keys = {f"comfy.gguf.orig_shape.{name}": list(x.shape) for name, x in unet.items()}
+    stored = {name: (x.reshape(-1, 256), kind) for name, x in unet.items()}
+    path, original = (
+        write_gguf(tmp_path / "m.gguf", stored, "sd1", keys),
+        save(tmp_path / "a", unet),
+    )
+    assert weightprint.compare(original, path).kind == expected
+    assert weightprint.verify(path, base=original, expect=expected, exact=True).ok
+    assert not plan(path).warnings
+    write_gguf(path, stored, "sd1", keys | {"comfy.gguf.orig_shape.blocks.0.weight": [80, 81]})
+    with pytest.raises(weightprint.FormatError, match="orig_shape"):
+        plan(path)

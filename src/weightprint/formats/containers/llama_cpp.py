@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from weightprint.formats.limits import quoted
 from weightprint.formats.model import Encoding, Matrix, Skipped, StoredTensor
 from weightprint.formats.roles import Role, role_of
 from weightprint.formats.roles.names import word_set
@@ -46,17 +47,42 @@ TRANSPOSED = word_set("gpt2 jais")
 QKV_BY_HEAD = word_set("bloom gptneox")
 """The original has q, k and v together for each head."""
 NOT_UNDONE = {
-    "baichuan": "split W_pack",
+    **dict.fromkeys(("bailingmoe3", "glm5-next", "kimi-k3"), "changed linear attention's tensors"),
+    "apertus": "moved the activation's parameters into the header",
+    "bailingmoe": "may have normalized the head",
+    "bitnet": "made the weights ternary",
+    "chameleon": "reordered and repeated the norms of Q and K",
     "falcon-h1": "multiplied most matrices by constants",
     "gpt-oss": "split gate_up_proj into its even and odd rows",
-    "internlm2": "split wqkv by head",
+    "muse-glimmer": "shifted some norms, and added others",
+    "muse-spark": "shifted some norms, and added others",
     "jais": "scaled the embedding and the head",
     "qwen3next": "split in_proj_qkvz by head",
+    "qwen4exp": "joined, split and shifted tensors",
 }
 """Changes that need more than one tensor, or numbers that the file does not keep."""
+KNOWN = word_set(
+    # Their values are kept, though tensors may be stacked, split into runs of rows, or dropped.
+    "bailingmoe2 bert chatglm codeshell cohere2 command-r deepseek2 dots1 dream ernie4_5 "
+    "ernie4_5-moe eurobert exaone exaone4 glm4 glm4moe hunyuan-dense hunyuan-moe jais2 lfm2 "
+    "lfm2moe llada-moe minicpm3 minimax-m2 modern-bert mpt neo-bert nomic-bert olmo2 olmoe openelm "
+    "orion phi2 phi3 phimoe qwen qwen2 qwen2moe qwen2vl qwen3 qwen3moe qwen3vl seed_oss "
+    "smallthinker stablelm starcoder starcoder2 t5 t5encoder gemma4 llama4 "
+    # All that is done to these is undone.
+    "arcee arctic baichuan bloom deci deepseek falcon gemma gemma2 gemma3 gemma-embedding gpt2 "
+    "gptneox granite granitehybrid granitemoe internlm2 jamba llada llama llama-embed mamba mamba2 "
+    "minicpm mistral3 nemotron nemotron_h nemotron_h_moe olmo plamo2 plamo3 qwen35 qwen35moe "
+    "smollm3 xverse"
+)
+"""The architectures whose conversion is known. Any other is read with a warning."""
+COMFY = word_set("aura cosmos flux hidream hyvid ltxv lumina2 sd1 sd3 sdxl wan")
+"""ComfyUI-GGUF's, which keeps names and values."""
 
 CONVERTED_NAMES = ("blk.", "output_norm.")
 """How the names of all the tensors that it changes begin."""
+
+MAX_HEADS = 4096
+"""Bounds the size of an order that is spelled out head by head."""
 
 Order = tuple[int, ...]
 
@@ -91,16 +117,18 @@ class Converter:
         options = dict(self._value_options(role, matrix))
         return replace(matrix, encoding=Encoding(matrix.encoding.kind, options), row_order=order)
 
-    def warnings(self, tensors: Mapping[str, StoredTensor]) -> list[str]:
+    def caveat(self, tensors: Mapping[str, StoredTensor]) -> str | None:
+        """Why an honest conversion may not equal its original, if it may not."""
         change = NOT_UNDONE.get(self.architecture)
         if any(name.endswith(".attn_k_b.weight") for name in tensors):
             change = "split kv_b_proj by head"
-        if not change:
-            return []
-        return [
-            f"The GGUF converter {change}, which is not undone: against the original "
-            "safetensors, those tensors may count as changed."
-        ]
+        if change:
+            cause = f"The GGUF converter {change}, which is not undone"
+        elif self.architecture in KNOWN | COMFY:
+            return None
+        else:
+            cause = f"The conversion to the architecture {quoted(self.architecture)} is not known"
+        return f"{cause}: against the original, tensors may count as changed."
 
     def _value_options(self, role: Role, matrix: Matrix) -> Iterator[tuple[str, float | str]]:
         architecture = self.architecture
@@ -158,6 +186,21 @@ def _rotary_order(converter: Converter, role: Role, lines: int) -> Order:
     return order and (*order, *_unmoved(values))
 
 
+def _mrope_order(converter: Converter, role: Role, lines: int) -> Order:
+    """With M-RoPE, the rotary rows of each head were sorted into the even and the odd ones."""
+    if f"{converter.architecture}.rope.dimension_sections" not in converter.metadata:
+        return ()
+    heads, kv_heads = _head_counts(converter, role)
+    rotary = converter.count("rope.dimension_count", role)
+    count = {"attn_q": heads, "attn_k": kv_heads, "attn_qkv": heads + kv_heads}.get(role.part, 0)
+    values = kv_heads * (role.part == "attn_qkv")
+    if not count or count > MAX_HEADS or lines % (count + values) or rotary % 2:
+        return ()
+    if not 0 < rotary <= (size := lines // (count + values)):
+        return ()
+    return (1, 2, rotary // 2, 1, *_unmoved(size - rotary)) * count + _unmoved(values * size)
+
+
 def _qkv_order(converter: Converter, role: Role, lines: int) -> Order:
     heads, _ = _head_counts(converter, role)
     return _fitted(lines, 1, 3, heads, -1) if role.part == "attn_qkv" else ()
@@ -190,4 +233,5 @@ _ORDERS: dict[str, Callable[[Converter, Role, int], Order]] = {
     **dict.fromkeys(QKV_BY_HEAD, _qkv_order),
     **dict.fromkeys(TILED_VALUE_HEADS, _value_head_order),
     "falcon": _falcon_order,
+    "glm4": _mrope_order,
 }

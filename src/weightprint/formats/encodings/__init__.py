@@ -120,7 +120,8 @@ def open_window(
     """The rows as stored, before any transform. `values` from `decode` saves decoding again."""
     if tiles.OPTION in matrix.encoding.options:
         buffers = [tiles.joined(matrix, start, stop, buffers)]
-    window = Window(DECODERS[matrix.encoding.kind], matrix, start, stop, buffers)
+    decoder = transforms.decoder_for(matrix, DECODERS[matrix.encoding.kind])
+    window = Window(decoder, matrix, start, stop, buffers)
     if values is not None and not TRANSFORMS & matrix.encoding.options.keys():
         vars(window)["values"] = values
     return window

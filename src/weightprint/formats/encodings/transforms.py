@@ -1,4 +1,7 @@
-"""The arithmetic behind what `converter` records on a matrix."""
+"""The arithmetic that undoes what a converter did to a matrix."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,7 +9,7 @@ from numpy.typing import NDArray
 from weightprint.formats.model import Matrix
 from weightprint.formats.roles import gguf_name, role_of
 
-from .base import DTYPES, Floats
+from .base import DTYPES, Bounds, Decoder, Floats, Stride, Window, ceil_div
 
 EXP_ERROR = 2.0**-22  # exp in float32 is within 2 units in the last place
 
@@ -22,6 +25,43 @@ def logical_indices(row_order: tuple[int, ...]) -> NDArray[np.intp]:
         logical = sum(map(len, runs)) + np.arange(outer * first * second * inner)
         runs.append(logical.reshape(outer, second, first, inner).swapaxes(1, 2).reshape(-1))
     return np.concatenate(runs)
+
+
+def decoder_for(matrix: Matrix, decoder: Decoder) -> Decoder:
+    return Straddling(decoder) if "block_values" in matrix.encoding.options else decoder
+
+
+@dataclass
+class Straddling(Decoder):
+    """Rows that begin and end within blocks: the tensor had another shape when it was quantized."""
+
+    blocks: Decoder
+
+    def strides(self, matrix: Matrix) -> Sequence[Stride]:
+        return self.blocks.strides(matrix)
+
+    def decode(self, window: Window) -> Floats:
+        return self._cut(window, self._covering(window).values)
+
+    def steps(self, window: Window) -> Floats:
+        return self._cut(window, self.blocks.steps(self._covering(window)))
+
+    def bounds(self, window: Window) -> Bounds | None:
+        found = self.blocks.bounds(self._covering(window))
+        return found and Bounds(*(self._cut(window, side) for side in found))
+
+    def _covering(self, window: Window) -> Window:
+        """The blocks that hold the window's rows, each as a row."""
+        matrix, size = window.matrix, window.number("block_values")
+        start, stop = window.start * matrix.columns, window.stop * matrix.columns
+        blocks = replace(matrix, rows=matrix.size // size, columns=size)
+        return Window(self.blocks, blocks, start // size, ceil_div(stop, size), window.buffers)
+
+    def _cut(self, window: Window, by_block: Floats) -> Floats:
+        size = window.number("block_values")
+        flat = np.repeat(by_block, size // by_block.shape[1], axis=1).ravel()
+        skipped = window.start * window.matrix.columns % size
+        return flat[skipped:][: window.shape[0] * window.shape[1]].reshape(window.shape)
 
 
 def untile_columns(matrix: Matrix, values: Floats) -> Floats:

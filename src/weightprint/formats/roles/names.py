@@ -39,7 +39,7 @@ IN_LAYER = _by_ending(
         "attn_v": "attn.v attn.v_proj attn.value attn.v_lin attn.wv attn.to_v attn.value_proj "
         "to_v mixer.v_proj",
         "attn_qkv": "attn.c_attn attn.qkv attn.qkv_proj attn.query_key_value attn.Wqkv attn.wqkv "
-        "attn.W_pack attn.to_qkv attn.in_proj mixer.Wqkv linear_attn.in_proj_qkv",
+        "attn.linear_qkv attn.W_pack attn.to_qkv attn.in_proj mixer.Wqkv linear_attn.in_proj_qkv",
         "attn_output": "attn_o attn.o attn.o_proj attn.out_proj attn.c_proj attn.dense attn.proj "
         "attn.output.dense attn.out_lin attn.wo attn.Wo attn.to_out.0 to_out.0 mixer.o_proj",
         "attn_q_a": "attn.q_a_proj",

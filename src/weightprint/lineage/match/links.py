@@ -24,6 +24,21 @@ S = TypeVar("S", bound=Shaped)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Factor:
+    """A tensor that scales the lines of another to make a weight."""
+
+    name: str
+    scales: Floats
+
+    def apply(self, lines: Lines) -> Lines:
+        scales = self.scales[: len(lines)]
+        # No hash is known of the product, and the factor was rounded like the lines were.
+        noise = lines.noise * np.abs(scales) * np.float32(np.sqrt(2))
+        sketches, norms = lines.sketches * scales[:, None], lines.norms * np.abs(scales)
+        return Lines(sketches, norms, ~lines.hashes, noise)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Piece:
     """Lines of a matrix, or values of a vector."""
 
@@ -31,6 +46,9 @@ class Piece:
     axis: Axis = "rows"
     index: slice | Indices | None = None
     signs: Floats | None = None
+    layout: str = ""
+    """Set where `index` only undoes the order in which another library keeps the lines."""
+    factor: Factor | None = None
 
     def count(self, model: Fingerprint) -> int:
         """How many lines the whole tensor has on this axis."""
@@ -50,13 +68,16 @@ class Piece:
     def load(self, model: Fingerprint, stop: int | None = None) -> Lines:
         read = model.rows if self.axis == "rows" else model.columns
         lines = read(self.name, stop) if self.index is None else read(self.name)[self.index][:stop]
+        if self.factor:
+            return self.factor.apply(lines)
         if self.signs is None:
             return lines
         return replace(lines, sketches=lines.sketches * self.signs[:stop, None])
 
     @property
     def is_reordered(self) -> bool:
-        return isinstance(self.index, np.ndarray) and bool((np.diff(self.index) < 0).any())
+        index = None if self.layout else self.index
+        return isinstance(index, np.ndarray) and bool((np.diff(index) < 0).any())
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -73,7 +94,12 @@ class Link:
     @property
     def is_plain(self) -> bool:
         """Whole tensors, with nothing moved: the other axis lines up too."""
-        return self.a.index is None and self.b.index is None and self.a.signs is self.b.signs
+        is_whole = self.a.index is None and self.b.index is None
+        return is_whole and self.a.signs is self.b.signs and not self.is_factored
+
+    @property
+    def is_factored(self) -> bool:
+        return bool(self.a.factor or self.b.factor)
 
     def across(self) -> "Link":
         return replace(self, a=self.a.across(), b=self.b.across())
@@ -94,6 +120,8 @@ class LinkedTensors:
 
     def add(self, piece: Piece, cosine: float) -> None:
         self._pieces.setdefault(piece.name, []).append((piece, cosine))
+        if piece.factor:
+            self.add(Piece(piece.factor.name), cosine)
 
     def rival(self, piece: Piece) -> float | None:
         """The cosine of the closest link that already holds these lines."""
@@ -129,6 +157,13 @@ class Matching:
         self.links.append(link)
         self.linked_a.add(link.a, link.cosine)
         self.linked_b.add(link.b, link.cosine)
+
+    def keep(self, links: Iterable[Link]) -> None:
+        """Replace all the links."""
+        kept, self.links = list(links), []
+        self.linked_a, self.linked_b = LinkedTensors(self.a), LinkedTensors(self.b)
+        for link in kept:
+            self.add(link)
 
     def offer(self, links: Iterable[Link]) -> None:
         """Add links greedily, by cosine.

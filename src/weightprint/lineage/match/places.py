@@ -4,10 +4,13 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from weightprint.fingerprint.model import Fingerprint
 from weightprint.formats.roles import Role, role_of, roles_of
 from weightprint.grouping import grouped
 
+from .layouts import is_laid_out_unevenly
 from .links import Link, dimensions
 
 FUSED_ORDER = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
@@ -31,6 +34,7 @@ def is_rearranged(a: Fingerprint, b: Fingerprint, links: Sequence[Link]) -> bool
         bool(displaced(by_name))
         or any(link.a.name in vacated and link.b.name in refilled for link in links)
         or _is_transposed(a, b, links, by_name, by_role)
+        or is_laid_out_unevenly(links)
         or _is_fused_out_of_order(links)
         or _is_fused_out_of_order(link.swapped() for link in links)
     )
@@ -90,11 +94,16 @@ def _is_transposed(
 
 def _is_fused_out_of_order(links: Iterable[Link]) -> bool:
     """Whether a fused tensor of `a` holds the parts that `b` keeps apart in another order."""
-    parts = [
-        (link.a.name, link.a.index.start or 0, role_of(link.b.name).projection)
-        for link in links
-        if isinstance(link.a.index, slice)
-    ]
+    parts = []
+    for link in links:
+        index = link.a.index
+        if isinstance(index, np.ndarray) and not link.a.layout:
+            # Lines that were picked from all over a fused tensor are in no known order.
+            if role_of(link.a.name).projection in FUSED_ORDER and (np.diff(index) != 1).any():
+                return True
+            index = slice(int(index[0]), None)
+        if isinstance(index, slice):
+            parts.append((link.a.name, index.start or 0, role_of(link.b.name).projection))
     for name, group in grouped(sorted(parts), lambda part: part[0]).items():
         order = FUSED_ORDER.get(role_of(name).projection, ())
         ranks = [order.index(projection) for *_, projection in group if projection in order]

@@ -8,8 +8,11 @@ from functools import cached_property
 from weightprint.fingerprint.model import Fingerprint
 from weightprint.formats.roles import role_of
 from weightprint.lineage import thresholds as th
+from weightprint.lineage.match.copies import drop_second_copies
+from weightprint.lineage.match.factors import fold_factors
 from weightprint.lineage.match.in_order import match_matrices
 from weightprint.lineage.match.layers import Extras, Layer, extra_layers, layer_of, map_layers
+from weightprint.lineage.match.layouts import match_layouts
 from weightprint.lineage.match.links import Link, Matching, Piece
 from weightprint.lineage.match.norms import has_rescaled_norms, has_shuffled_norms, match_profiles
 from weightprint.lineage.match.permuted import match_reordered
@@ -26,8 +29,10 @@ SAMPLED = 64
 def search(a: Fingerprint, b: Fingerprint) -> Matching:
     """Match matrices by content. Each search takes only what the cheaper ones left."""
     matching = Matching(a, b)
+    match_layouts(matching)
     match_matrices(matching)
     match_reordered(matching)
+    drop_second_copies(matching)
     match_profiles(matching)
     return matching
 
@@ -56,9 +61,12 @@ class Alignment:
     @classmethod
     def complete(cls, matching: Matching) -> "Alignment":
         a, b = matching.a, matching.b
+        fold_factors(matching)
         layers, matrices = map_layers(matching), list(matching.links)
         disguised = any(
-            link.basis != "sketch" or _is_moved(link) or _is_negated(link)
+            (link.basis != "sketch" and not link.is_factored)
+            or _is_moved(link)
+            or _is_negated(link)
             for link in matching.links
         )
         match_the_rest(matching, layers, disguised)
@@ -176,5 +184,7 @@ def _share(model: Fingerprint, pieces: list[Piece]) -> float:
     for piece in pieces:
         lines = piece.count(model) if piece.index is None else len(piece.positions(model))
         covered[piece.name] += lines * piece.length(model)
+        if piece.factor:
+            covered[piece.factor.name] += model.tensors[piece.factor.name].size
     sizes = {name: tensor.size for name, tensor in model.tensors.items()}
     return sum(min(count, sizes[name]) for name, count in covered.items()) / sum(sizes.values())

@@ -61,7 +61,8 @@ def is_rounded_alike(a: Fingerprint, b: Fingerprint, link: Link) -> bool:
     """
     x, y = a.tensors[link.a.name], b.tensors[link.b.name]
     adapters = sum(model.hints.claimed_relation == "adapter" for model in (a, b))
-    return x.storage == y.storage and (adapters != 1 or x.kurtosis == y.kurtosis)
+    is_alike = x.storage == y.storage and not link.is_factored
+    return is_alike and (adapters != 1 or x.kurtosis == y.kurtosis)
 
 
 def changed_lines(

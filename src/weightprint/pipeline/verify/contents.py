@@ -30,7 +30,7 @@ SIDE_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model"),
     *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json"),
-    *("preprocessor_config.json", "processor_config.json"),
+    *("preprocessor_config.json", "processor_config.json", "params.json"),
 )
 """Asked for by name, since not every source can be listed."""
 SIDE_ENDINGS = (*SIDE_FILES, ".py", ".jinja", ".model", ".tiktoken")

@@ -83,6 +83,8 @@ async def check_values(
     check = ValueCheck()
     regions = []
     for link in links:
+        if link.is_factored:  # The product is stored nowhere, so it is reported as not checked.
+            continue
         if link.a.name in base.matrices and link.b.name in model.matrices:
             original = Region.of(link.a, base.matrices[link.a.name])
             copy = Region.of(link.b, model.matrices[link.b.name])
