@@ -74,7 +74,7 @@ def judge(
         return replace(judged, status="doubtful") if judged.status == "contradicted" else judged
     if pair.verdict == "inconclusive":
         return claim("unchecked", " ".join(pair.evidence))
-    if pair.kind == "modified" and claimed.relation == "quantized":
+    if pair.kind == "modified" and (claimed.relation == "quantized" or pair.upstream == "b"):
         caveats = (found.load(name).hints.unconverted for name in (model, parent))
         if caveat := next(filter(None, caveats), None):
             return claim("unchecked", f"They are related, but differ beyond rounding. {caveat}")

@@ -87,11 +87,11 @@ async def _read_network(source: Source, component: Component, warnings: list[str
     if not contents.container.is_standalone:
         config = await _read_optional(source, component.beside("config.json"), read_json, warnings)
     weights = await contents.container.read_weights(source, contents.tensors, config)
-    warnings += weights.warnings
     if lost := [entry.name for entry in weights.skipped if entry.unread_values]:
         warnings.append(f"Skipped weights that cannot be decoded: {first_few(lost)}.")
     if empty := [entry.name for entry in weights.skipped if entry.reason == EMPTY]:
         warnings.append(f"These tensors are empty: {first_few(empty)}.")
+    warnings += weights.warnings
     weights = replace(weights, skipped=[*contents.skipped, *weights.skipped])
     return _Network(contents, config, weights)
 

@@ -95,7 +95,7 @@ class Converter:
 
     @property
     def architecture(self) -> str:
-        return str(self.metadata.get("general.architecture"))
+        return str(self.metadata.get("general.architecture", ""))
 
     def count(self, key: str, role: Role) -> int:
         """One of the architecture's sizes, which may differ by layer; 0 if it is not given."""

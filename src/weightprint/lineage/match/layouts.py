@@ -35,8 +35,10 @@ Attention = dict[str, TensorSummary]
 def match_layouts(matching: Matching) -> None:
     """Link the layers of one number whose rows agree best in another library's order."""
     a, b = matching.a, matching.b
-    for link in [*_links(a, b), *(link.swapped() for link in _links(b, a))]:
-        matching.offer([link])
+    links = [*_links(a, b), *(link.swapped() for link in _links(b, a))]
+    # If layers were renumbered, those of one number are only neighbours.
+    closest = max((link.cosine for link in links), default=0)
+    matching.offer(link for link in links if link.cosine >= th.STRAY_SHARE * closest)
 
 
 def is_laid_out_unevenly(links: Sequence[Link]) -> bool:
