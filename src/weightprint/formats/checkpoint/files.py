@@ -92,7 +92,7 @@ async def _folder_layout(source: Source) -> Layout:
     )
     # Many repositories keep a PyTorch or ONNX copy beside their safetensors, which is no news.
     is_fallback = not any(sets.is_weights(n) and not sets.is_fallback(n) for n in used if n)
-    if rivals := [name for name in ignored if is_fallback or not sets.is_fallback(name)]:
+    if rivals := [name for name in ignored if is_fallback or not sets.is_fallback(name) or "adapter" in name]:
         chosen = first_few(component.index or component.files[0] for component in components)
         warnings.append(f"Chose {chosen}, and ignored {first_few(rivals)}.")
     warnings += [f"Left out {entry.name}: {entry.reason}." for entry in skipped]
@@ -139,7 +139,9 @@ def _one_model(
     location: str, names: Sequence[str], folders: Mapping[str, list[str]]
 ) -> dict[str, str]:
     if "" in folders:
-        return {"": ""} | _children(filter(_SENTENCE_TRANSFORMERS_MODULE.match, folders))
+        modules = filter(_SENTENCE_TRANSFORMERS_MODULE.match, folders)
+        # A run's `100_steps/last.pt` is no module.
+        return {"": ""} | _children(f for f in modules if any(map(_may_be_module, folders[f])))
     beside = [name for name in names if "/" not in name]
     if not folders or any(map(sets.is_foreign, beside)):
         raise sets.no_weights(location, beside if folders else names)
@@ -147,6 +149,10 @@ def _one_model(
     if len(choices := preferred or list(folders)) > 1:
         raise sets.ambiguous(location, choices)
     return dict.fromkeys(choices, "")
+
+
+def _may_be_module(name: str) -> bool:
+    return not sets.is_fallback(name) or WeightSet((name,)).is_whole_model
 
 
 async def _choose(source: Source, names: list[str], prefix: str, warnings: list[str]) -> Component:

@@ -1,11 +1,12 @@
 """Read the headers of one network's files, and check that together they are whole."""
 
+import posixpath
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from weightprint.concurrency import map_at_once
 from weightprint.errors import FormatError, SourceNotFoundError, first_few
-from weightprint.formats.containers import read_header
+from weightprint.formats.containers import CONTAINERS, read_header
 from weightprint.formats.containers.base import Container
 from weightprint.formats.limits import MAX_TENSORS, check_limit, quoted
 from weightprint.formats.model import Header, Skipped, StoredTensor
@@ -61,6 +62,11 @@ async def _read_headers(source: Source, component: Component) -> list[tuple[Cont
         try:
             container, header = await read_header(source, name)
         except SourceNotFoundError:
+            if any(posixpath.basename(name) == each.header_file for each in CONTAINERS):
+                raise FormatError(
+                    f"{source.location}: {name}, which describes the ranks' files, is missing. "
+                    "It is written last, and a copy can skip it as hidden."
+                ) from None
             if not component.index and len(component.files) == 1:
                 raise
             return None

@@ -21,7 +21,7 @@ BUFFERS = {6: "I32", 7: "I64", 9: "BOOL", 12: "U32", 13: "U64"}
 STRING = 8
 
 _GENERATED_NAME = re.compile(r"onnx::.*|(.*/)?(val|_v|_val|t|permute|transpose|Constant\w*)?_?\d*")
-_QUANTIZED_OPERATOR = re.compile(r"Quant|Integer|QLinear|NBits|Bnb4|FpQ4|^Q(Gemm|Attention|MoE)")
+_QUANTIZED_OPERATOR = re.compile(r"[Qq]uant|Integer|QLinear|NBits|Bnb4|FpQ4|^Q(Gemm|Attention|MoE)")
 _QUANTIZATION_PARAMETER = re.compile(r"[._](scales?|zero_points?|qzeros|absmax)$")
 
 Readers = Mapping[str, list[tuple[Node, int]]]

@@ -21,7 +21,7 @@ WEIGHT_KEYS = (
 )
 """Where training scripts put the model, best first. This decides names, not what is read."""
 _TRAINING_KEY = re.compile(
-    r"(?i)(.*_)?(opt|optim|optimi[sz]ers?|schedulers?|scaler|rng|random_states?)(_.*|[A-Z\d])?"
+    r"(?i)(.*_)?(optim|optimi[sz]ers?|schedulers?|scaler|rng|random_states?)(_.*|[A-Z\d])?"
     r"|callbacks|loops|amp|dataloader|train_state"
 )
 _OPTIMIZER_SLOTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg")
@@ -130,9 +130,9 @@ def _is_ordered_dict(value: Placeholder) -> bool:
 
 def _children(value: object) -> Iterator[tuple[object, Any, str]]:
     yield from ((key, child, "key") for key, child in _items(value))
-    if not isinstance(value, Placeholder) or (
-        _is_ordered_dict(value) and next(_items(value), None)
-    ):
+    if not isinstance(value, Placeholder):
+        return
+    if _is_ordered_dict(value) and all(isinstance(arg, list) for arg in value.args[:1]):
         return
     state = value.state
     if not isinstance(state, dict) or not {"_parameters", "_buffers", "_modules"} <= state.keys():
@@ -215,4 +215,6 @@ def choose_weights(location: str, tensors: Mapping[Path, T]) -> Choice[T]:
 
 def _is_slot(path: Path) -> bool:
     """Whether the first key is an optimizer's, whatever it is called, or that of its `state`."""
+    if len(path) > 3 and path[1] == "state" and "opt" in path[0].lower():
+        return True
     return path[-1] in _OPTIMIZER_SLOTS and len(path) in (3, 4) and path[-3] == "state"

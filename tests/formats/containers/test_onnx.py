@@ -1,0 +1,102 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import weightprint
+from tests.support.checkpoints import assert_same, logical_values, names_in, plan
+from tests.support.onnx import field, graph, model, node, tensor
+from weightprint.errors import FormatError
+from weightprint.settings import Settings
+from weightprint.sources.memory import MemoryFile
+
+W = np.random.default_rng(0).standard_normal((6, 8)).astype(np.float32)
+
+
+def test_initializers_constants_and_subgraphs():
+    nodes = [
+        node("Constant", [], "c", attribute=field(5, tensor("", W * 2))),
+        node("Constant", [], "epsilon", attribute=field(5, tensor("", np.array(1e-5, "f4")))),
+        node("If", ["x"], "y", attribute=field(6, graph([tensor("branch", W * 3)]))),
+    ]
+    tensors = [tensor("half", W.astype("f2")), tensor("listed", W, 4), tensor("ids", np.arange(4))]
+    expected = {"half": W.astype("f2"), "listed": W, "c": W * 2, "branch": W * 3}
+    assert_same(logical_values({"model.onnx": model(tensors, nodes)}), expected)
+
+
+def test_a_linear_layer_gets_its_orientation_and_its_name_back():
+    nodes = [
+        node("MatMul", ["x", "onnx::MatMul_7"], "a", "/layer.0/query/MatMul"),
+        node("MatMul", ["a", "val_3"], "b", "node_MatMul_2"),
+        node("Add", ["b", "dense.bias"], "c"),
+        node("MatMul", ["c", "val_4"], "d"),
+        node("MatMul", ["d", "projection"], "e", "/head/MatMul"),
+    ]
+    names = "onnx::MatMul_7", "val_3", "val_4", "projection"
+    found = logical_values({"model.onnx": model([tensor(name, W) for name in names], nodes)})
+    turned = dict.fromkeys(["layer.0.query.weight", "dense.weight", "val_4"], W.T)
+    assert_same(found, turned | {"projection": W})
+
+
+def test_external_data_lies_beside_the_model():
+    content = model([tensor("w", W, location="data/w.bin", offset=16, length=W.nbytes)])
+    files = {"onnx/model.onnx": content, "onnx/data/w.bin": bytes(16) + W.tobytes()}
+    assert_same(logical_values(files), {"w": W})
+    assert plan(files).files == tuple(files)
+
+
+@pytest.mark.parametrize(
+    ("external", "cause"),
+    [
+        ({"location": "../data"}, "not a file inside"),
+        ({"location": "/data"}, "not a file inside"),
+        ({"location": "absent"}, "absent, which is missing"),
+        ({"location": "data", "offset": 1}, "truncated"),
+        ({"location": "data", "offset": -1}, "no place"),
+        ({"location": "data", "length": 8}, "needs 192 bytes"),
+    ],
+)
+def test_bad_external_data_is_refused(external, cause):
+    files = {"onnx/model.onnx": model([tensor("w", W, **external)])}
+    with pytest.raises(FormatError, match=cause):
+        plan(files | dict.fromkeys(["data", "onnx/data"], W.tobytes()))
+
+
+@pytest.mark.parametrize("kind", [np.int8, np.uint8, ml_dtypes.float8_e4m3fn])
+def test_quantized_weights_are_unread(kind):
+    tensors = [
+        tensor("w_quantized", abs(W).astype(kind)),
+        tensor("w_scale", W[0]),
+        tensor("b", W[1]),
+    ]
+    nodes = [node("DequantizeLinear", ["w_quantized", "w_scale"], "w")]
+    checkpoint = plan({"model.onnx": model(tensors, nodes)})
+    assert names_in(checkpoint) == {"b"}
+    assert {e.name: e.unread_values for e in checkpoint.skipped} == {
+        "w_quantized": 48,
+        "w_scale": 0,
+    }
+
+
+def test_the_header_is_read_without_the_weights(monkeypatch):
+    fill, fetched = MemoryFile._fill, []
+    monkeypatch.setattr(MemoryFile, "_fill", lambda *a: fetched.append(len(a[2])) or fill(*a))
+    content = model([tensor(f"w{n}", np.ones((256, 1024), "f4")) for n in range(8)])
+    assert len(plan({"model.onnx": content}).matrices) == 8
+    assert sum(fetched) < len(content) / 100
+
+
+def test_a_short_file_and_deep_graphs_are_refused():
+    with pytest.raises(FormatError, match="truncated"):
+        plan({"model.onnx": model([tensor("w", W)])[:-5]})
+    nested = b""
+    for _ in range(20):
+        nested = node("If", ["x"], "y", attribute=field(6, graph(nodes=[nested])))
+    with pytest.raises(FormatError, match="nesting"):
+        plan({"model.onnx": model(nodes=[nested])})
+
+
+@pytest.mark.hub
+def test_an_export_on_the_hub_has_its_sources_weights(tmp_path):
+    source, export = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
+    pair = weightprint.compare(source, export, settings=Settings(home=tmp_path))
+    assert (pair.verdict, pair.drift, pair.added) == ("related", 0, ())
