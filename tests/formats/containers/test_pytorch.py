@@ -279,8 +279,14 @@ def test_safetensors_are_read_in_silence_beside_other_copies():
 
 
 def test_only_a_sentence_transformers_module_is_read_with_safetensors():
-    files = {"2_Dense/pytorch_model.bin": zipped({"w": normal(4, 4)}), "100_steps/m.pt": b"unopened"}
-    assert names_in(plan(files | {"model.safetensors": as_safetensors(STATE)})) == {*STATE, "2_Dense.w"}
+    files = {
+        "2_Dense/pytorch_model.bin": zipped({"w": normal(4, 4)}),
+        "100_steps/m.pt": b"unopened",
+    }
+    assert names_in(plan(files | {"model.safetensors": as_safetensors(STATE)})) == {
+        *STATE,
+        "2_Dense.w",
+    }
 
 
 def test_a_trainers_other_files_are_not_weights():

@@ -92,7 +92,9 @@ async def _folder_layout(source: Source) -> Layout:
     )
     # Many repositories keep a PyTorch or ONNX copy beside their safetensors, which is no news.
     is_fallback = not any(sets.is_weights(n) and not sets.is_fallback(n) for n in used if n)
-    if rivals := [name for name in ignored if is_fallback or not sets.is_fallback(name) or "adapter" in name]:
+    if rivals := [
+        name for name in ignored if is_fallback or not sets.is_fallback(name) or "adapter" in name
+    ]:
         chosen = first_few(component.index or component.files[0] for component in components)
         warnings.append(f"Chose {chosen}, and ignored {first_few(rivals)}.")
     warnings += [f"Left out {entry.name}: {entry.reason}." for entry in skipped]

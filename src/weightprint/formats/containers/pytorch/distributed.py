@@ -125,12 +125,7 @@ def _entries(location: str, fields: dict[Any, Any]) -> dict[Path, _Chunked | Unr
     for key, entry in _fields(location, fields.get("state_dict_metadata")).items():
         if not isinstance(key, str) or not key.isprintable() or not isinstance(entry, Placeholder):
             raise _malformed(location, "an entry has no name or no type")
-        path = paths.get(key)
-        is_short = isinstance(path, tuple) and 0 < len(path) <= limits.MAX_NESTING
-        if is_short and all(isinstance(part, str | int) for part in path):
-            path = tuple(map(str, path))
-        if not is_short or not all(isinstance(part, str) for part in path) or ".".join(path) != key:
-            path = (key,)
+        path = _path(key, paths.get(key))
         if entry.name.endswith(".BytesStorageMetadata"):
             # Any pickled value: a step, a setting, or a weight in a class of its own.
             if key.endswith(("weight", "bias")):
@@ -141,6 +136,14 @@ def _entries(location: str, fields: dict[Any, Any]) -> dict[Path, _Chunked | Unr
             raise _malformed(location, f"{quoted(key)} has no shape")
         entries[path] = _Chunked(key, shape, described.get("chunks"))
     return entries
+
+
+def _path(key: str, stated: object) -> Path:
+    """The keys that were joined to make `key`."""
+    is_short = isinstance(stated, tuple) and len(stated) <= limits.MAX_NESTING
+    parts = stated if isinstance(stated, tuple) and is_short else ()
+    path = tuple(str(part) for part in parts if isinstance(part, str | int))
+    return path if path and sum(map(len, path)) <= len(key) and ".".join(path) == key else (key,)
 
 
 def _places(location: str, name: str, fields: dict[Any, Any]) -> dict[tuple[str, Counts], Span]:
