@@ -29,6 +29,17 @@ def test_every_option_of_a_request_is_a_parameter():
     assert options <= set(inspect.signature(index_model.fn).parameters)
 
 
+def test_an_adapter_is_applied_to_the_base_that_is_given(api, tmp_path):
+    base = save(tmp_path / "base", llama())
+    factor = llama()["model.layers.0.self_attn.q_proj.weight"][:4]
+    sides = {"down": factor, "up": factor.T}
+    style = {f"model.layers.0.self_attn.q_proj.lora_{s}.weight": t for s, t in sides.items()}
+
+    (model,) = index(save(tmp_path / "style", style), base=str(base)).models
+
+    assert (model.claimed_parents, model.tensors) == (("base",), len(llama()))
+
+
 def test_a_fine_tune_gets_its_pair_artifacts_and_events(api, tmp_path):
     odd = "50% <b>{tuned}</b> #1"
     weightprint.index(save(tmp_path / "base", llama()))

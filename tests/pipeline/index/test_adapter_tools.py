@@ -167,6 +167,7 @@ def test_mlx(tmp_path, base):
         tensors |= {f"{module}.lora_a": a.T.copy(), f"{module}.lora_b": b.T.copy()}
     (folder := tmp_path / "tuned").mkdir()
     save_file(tensors, folder / "adapters.safetensors")
+    save_file(dict(list(tensors.items())[:2]), folder / "0000100_adapters.safetensors")
     config = {"model": str(base), "iters": 9, "lora_parameters": {"rank": 4, "scale": 3.0}}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     weightprint.index(folder)

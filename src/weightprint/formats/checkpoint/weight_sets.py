@@ -68,7 +68,10 @@ class WeightSet:
         """Lower is better."""
         (stem, *words), preference = self._words, CONTAINERS.index(self._container)
         if stem not in STEMS:
-            return preference, len(STEMS), 0, not self.is_index, False
+            is_snapshot = bool(
+                re.fullmatch(r"\d+_adapters", stem)
+            )  # MLX leaves one every few steps.
+            return preference, len(STEMS), is_snapshot, not self.is_index, False
         variant = (*VARIANTS, ".".join(words)).index(".".join(words))
         lacks_parts = not set(all_parts(self.name)) <= set(self.files)
         return preference, STEMS.index(stem), variant, not self.is_index, lacks_parts

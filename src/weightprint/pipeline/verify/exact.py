@@ -112,7 +112,10 @@ def _doubts(check: ValueCheck, copy: OpenModel, *checkpoints: Checkpoint) -> Ite
         yield f"An edit does that. So does {caveat}, which sets no bound on a single value."
     unread = [entry.name for one in checkpoints for entry in one.skipped if entry.unread_values]
     for names, problem in (
-        (check.unbounded, "Not checked, as a codebook sets no bound on a single value"),
+        (
+            check.unbounded,
+            "Not checked, as a codebook or a rotation sets no bound on a single value",
+        ),
         (check.added, "Not checked, as nothing indexed of the base matches all of"),
         (check.removed, "In the base, but not all found in the model"),
         (unread, "Not checked, as they cannot be decoded"),
