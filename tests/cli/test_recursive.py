@@ -73,6 +73,16 @@ def test_a_broken_model_is_an_error_and_stops_no_other(runs, tmp_path):
     assert "No model" in refusal("index", tmp_path / "empty", "--recursive")
 
 
+def test_a_file_that_yields_to_its_neighbours_is_listed(tmp_path):
+    top = save(tmp_path / "loose", small())
+    (top / "model.safetensors").rename(top / "anime.safetensors")
+    shutil.copy(top / "anime.safetensors", top / "photo.safetensors")
+    touch(top, "model.ckpt")
+    result = document("index", top, "--recursive")
+    assert names(result) == ["anime.safetensors", "photo.safetensors"]
+    assert ["model.ckpt" in entry["reason"] for entry in result["skipped"]] == [True]
+
+
 def test_a_bucket_prefix(runs):
     ollama_model(runs / "ollama", f"{LIBRARY}/llama3/8b", small(5))
     bucket = fsspec.filesystem("memory")

@@ -21,7 +21,8 @@ def test_versions_and_aliases_of_a_registered_model(tmp_path, monkeypatch):
     for folder in folders:
         run = client.create_run(experiment).info
         client.log_artifacts(run.run_id, folder, "classifier/model")
-        client.create_model_version("clf", f"{run.artifact_uri}/classifier", run.run_id)
+        top = run.artifact_uri if folder == folders[0] else f"runs:/{run.run_id}"
+        client.create_model_version("clf", f"{top}/classifier", run.run_id)
 
     pair = weightprint.compare(folders[0], "models:/clf/1")
     assert (pair.b, pair.kind) == ("clf/1", "identical")

@@ -17,6 +17,7 @@ from weightprint.sources.base import File, Source
 from weightprint.sources.folders import FolderSource
 from weightprint.sources.spec import public_form, scheme_of
 
+ADDRESSES = ("models:", "runs:")
 ERRORS = {
     "RESOURCE_DOES_NOT_EXIST": SourceNotFoundError,
     "PERMISSION_DENIED": AccessDeniedError,
@@ -56,10 +57,10 @@ def _look_up(location: str) -> tuple[str, Any]:
     with _translated(location):
         found = ModelsArtifactRepository(location)
         repository = found.repo
-        # A version may have been registered from a logged model, which has such an address too.
-        if isinstance(repository, ModelsArtifactRepository):
+        # A version may have been registered from a run or a logged model, which are addresses too.
+        while repository.artifact_uri.startswith(ADDRESSES) and hasattr(repository, "repo"):
             repository = repository.repo
-    if repository.artifact_uri.startswith(("models:", "dbfs:", "runs:")):
+    if repository.artifact_uri.startswith((*ADDRESSES, "dbfs:")):
         raise UsageError(
             f"{location}: its files can only be downloaded through MLflow, not read in place. "
             f"Run `mlflow artifacts download -u {location} -d FOLDER`, and give that folder."

@@ -98,6 +98,10 @@ async def find_models(spec: str, source: Source, watched: WatchList) -> Search:
                 f for f in folders if PIPELINE_INDEX not in files and not _MODULE.match(f)
             ]
             continue
+        taken = {names[0] for names in here}
+        weights = sets.weight_sets(filter(sets.is_weights, files))
+        if rest := [each.name for each in weights if each.name not in taken]:
+            search.skip(location, f"Taken for a copy of the weights beside it: {first_few(rest)}.")
         is_described = is_adapter or "config.json" in files
         if foreign := [name for name in files if sets.is_foreign(name)]:
             search.skip(location, f"Not in a format that is read: {first_few(foreign)}.")
