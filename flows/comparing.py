@@ -1,15 +1,20 @@
 """The `compare-models` flow."""
 
+from functools import partial
+
 from prefect import flow
 from prefect.runtime import flow_run
 
-from weightprint.flows.indexing import catalogued
+from weightprint.flows.indexing import run_request
 from weightprint.flows.parameters import Text, load_blocks
-from weightprint.results import Pair
+from weightprint.pipeline.index.types import IndexRequest
+from weightprint.pipeline.resolve import resolve_all
+from weightprint.results import Model, Pair
 from weightprint.tasks.artifacts import publish_pair
 from weightprint.tasks.naming import run_name
+from weightprint.tasks.policy import open_store
 from weightprint.tasks.runners import LOCAL
-from weightprint.tasks.steps import compare_pair
+from weightprint.tasks.steps import compare_pair, find_model
 
 
 @flow(
@@ -31,8 +36,13 @@ async def compare_models(
         store: The name of a Weightprint Store block. By default the environment's store.
         credentials: The name of a Weightprint Source Credentials block.
     """
-    where, _ = await load_blocks(store, credentials)
-    a, b = [await catalogued(model, runner, store, credentials) for model in (model_a, model_b)]
+    where, secrets = await load_blocks(store, credentials)
+
+    async def index(request: IndexRequest) -> Model:
+        return (await run_request(request, runner, store, credentials)).models[0]
+
+    find = partial(find_model, store=where, credentials=secrets)
+    a, b = await resolve_all(open_store(where), [model_a, model_b], find, index)
     pair = await compare_pair(a, b, store=where)
     await publish_pair(pair, store=where)
     return pair

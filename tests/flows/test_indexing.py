@@ -179,3 +179,12 @@ def test_compare_indexes_only_what_is_missing(api, tmp_path):
     assert not api.runs_of("base")
     run = api.runs(flows={"name": {"any_": ["compare-models"]}})[0]
     assert "## Reasoning diff" in api.artifact(run, "markdown")["data"]
+
+
+def test_compare_keeps_the_version_that_a_name_meant(api, tmp_path):
+    weightprint.index(folder := save(tmp_path / "model", llama()))
+    save(folder, tuned(llama()))
+
+    pair = asyncio.run(compare_models(str(folder), "model"))
+
+    assert (pair.a, pair.b, pair.kind) == ("model", "model@1", "modified")

@@ -237,7 +237,8 @@ async def test_secrets_reach_no_name_and_no_log(server, caplog):
     async with open_source(server.url.replace("//", "//me:hush@") + "/m.gguf?sig=hush") as source:
         file = await source.open("m.gguf")
         await file.read(0, 100)
-    assert source.location == file.location == f"{server.url}/m.gguf"
+    assert source.location.partition("?weightprint-withheld=")[0] == f"{server.url}/m.gguf"
+    assert "hush" not in source.location + file.location
     assert server.log[0].headers["authorization"] == "Basic " + b64encode(b"me:hush").decode()
     assert "hush" not in caplog.text
     async with httpx.AsyncClient() as client:

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from weightprint.sources.spec import HubAddress, parse_hub_address, public_form
@@ -7,13 +9,27 @@ from weightprint.sources.spec import HubAddress, parse_hub_address, public_form
     ("spec", "public"),
     [
         ("https://h/m.gguf?X-Amz-Signature=s&X-Amz-Credential=c#s", "https://h/m.gguf"),
-        ("HTTPS://token@h/a@b/m.gguf?sig=s", "HTTPS://h/a@b/m.gguf"),
-        ("https://me:p@ss@h:8443/m", "https://h:8443/m"),
+        ("HTTPS://token@h/a@b/m.gguf?sig=s", "HTTPS://h/a@b/m.gguf?USER"),
+        ("https://me:p@ss@h:8443/m", "https://h:8443/m?USER"),
+        ("https://me:s@huggingface.co/org/name", "https://huggingface.co/org/name"),
+        ("https://first.last:2024/s@models.example.com/m", "https://models.example.com/m"),
+        ("https://first.last:2024/s@intranet/m", "https://intranet/m"),
+        ("https://me:12/s@intranet", "https://intranet"),
+        ("https://me:12?s@[::1]/m", "https://[::1]/m"),
+        ("https://mirror/https://me:12/s@h/m", "https://mirror/https://h/m"),
+        ("http://127.0.0.1:9000/m@main/", "http://127.0.0.1:9000/m@main/"),
+        ("https://h.example/m@main/", "https://h.example/m@main/"),
+        ("me:s@h.example/m", "h.example/m"),
+        ("//me:s@h.example/m", "//h.example/m"),
+        ("llama:7b@2", "llama:7b@2"),
+        ("https://h/a;JSESSIONID=s/m.gguf;jsessionid=s", "https://h/a/m.gguf"),
+        ("https://h/a;b/m;version=2", "https://h/a;b/m;version=2"),
+        ("s3://bucket/a;b=c/m", "s3://bucket/a;b=c/m"),
         ("https://h/download?id=7&token=s", "https://h/download?id=7"),
         ("s3://key:se/cret@bucket/m?versionId=3", "s3://bucket/m?versionId=3"),
         ("abfs://container@account.example/m", "abfs://container@account.example/m"),
         ("zip://m::https://h/a.zip?sig=s", "zip://m::https://h/a.zip"),
-        ("simplecache::https://me:s@h/m?sig=s", "simplecache::https://h/m"),
+        ("simplecache::https://me:s@h/m?sig=s", "simplecache::https://h/m?USER"),
         (
             "https://h/m?model=a&download=true&X-Goog-Signature=s",
             "https://h/m?model=a&download=true",
@@ -26,16 +42,35 @@ from weightprint.sources.spec import HubAddress, parse_hub_address, public_form
         ("https://me:s/e@h/m?to=a@b&sig=s", "https://..."),
         ("http://minio:9000/m@v1.2/", "http://minio:9000/m@v1.2/"),
         ("s3://bucket/run:1/m@2", "s3://bucket/run:1/m@2"),
-        (" https://me:s@h/m?sig=s\n", "https://h/m"),
-        ("see https://me:s@h/a?sig=s https://me:s@h/b", "see https://h/a https://h/b"),
-        ("/cwd/https:/me:s@h/m?sig=s", "/cwd/https:/h/m"),
+        (" https://me:s@h/m?sig=s\n", "https://h/m?USER"),
+        ("see https://me:s@h/a?sig=s https://me:s@h/b", "see https://h/a?USER https://h/b?USER"),
+        ("/cwd/https:/me:s@h/m?sig=s", "/cwd/https:/h/m?USER"),
         ("https://mirror/https://me:s@h/m", "https://mirror/https://h/m"),
         ("/models/what?#1", "/models/what?#1"),
         ("org/name@v1", "org/name@v1"),
     ],
 )
 def test_public_form(spec, public):
-    assert public_form(spec) == public_form(public) == public
+    shown = public_form(spec)
+    assert re.sub("weightprint-withheld=[0-9a-f]{16}", "USER", shown) == public
+    assert public_form(shown) == shown
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://{}:pw@h/m",
+        "https://{}@h/m",
+        "ftp://{}:pw@h/m",
+        "https://h/m;key={}",
+        "https://h/get?model=a&sv=2&sha={}",
+    ],
+)
+def test_users_and_unknown_parameters_tell_urls_apart(url):
+    a, b = (public_form(url.format(value)) for value in ("hush-a", "hush-b"))
+    assert a != b
+    assert "hush" not in a + b
+    assert public_form(url.format("hush-a").replace(":pw", ":new")) == a
 
 
 @pytest.mark.parametrize(

@@ -35,4 +35,5 @@ def test_a_hub_id_stays_as_it_is():
 
 
 def test_a_run_name_has_no_signature():
-    assert run_name("https://me:pw@host/m.gguf?sig=secret") == "https://host/m.gguf"
+    assert run_name("https://host/m.gguf?sig=secret") == "https://host/m.gguf"
+    assert "hush" not in run_name("https://hush:hush@host/m.gguf")

@@ -3,6 +3,7 @@
 import difflib
 import logging
 import os
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 
@@ -10,10 +11,11 @@ from anyio.to_thread import run_sync
 
 from weightprint.errors import SourceNotFoundError, first_few
 from weightprint.pipeline.index.types import IndexRequest
+from weightprint.results import Model
 from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.resolve import open_source
-from weightprint.sources.spec import local_path, parse_hub_id, scheme_of
+from weightprint.sources.spec import kept_apart, local_path, parse_hub_id, scheme_of
 from weightprint.store.naming import standing_entry
 from weightprint.store.store import Store
 
@@ -40,6 +42,45 @@ async def find_model(
         if scheme_of(model) or model.startswith(("/", ".")):
             raise
         raise SourceNotFoundError(f"{error}\n{await run_sync(_not_a_name, store, model)}") from None
+
+
+async def resolve_all(
+    store: Store,
+    models: Sequence[str],
+    find: Callable[[str], Awaitable[str | IndexRequest]],
+    index: Callable[[IndexRequest], Awaitable[Model]],
+) -> list[str]:
+    """What names each MODEL argument of one question in the catalogue, whatever their order.
+
+    Where one argument gives another's model a new version, the other is named as `name@N`.
+
+    Args:
+        find: Does what `find_model` does.
+    """
+    specs = kept_apart(models)
+    before = {spec: await run_sync(store.catalogue.find, spec) for spec in specs}
+    names: dict[str, str] = {}
+    indexed: dict[str, Model] = {}
+
+    async def resolve(spec: str) -> None:
+        if isinstance(found := await find(spec), str):
+            names[spec] = found
+        else:
+            indexed[spec] = await index(found)
+
+    for spec in specs:
+        await resolve(spec)
+    # A later argument may have given an adapter's base a new version.
+    for spec in specs[:-1]:
+        if spec in indexed and indexed[spec].claimed_relation == "adapter":
+            await resolve(spec)
+    meant, read = dict(indexed), {model.name for model in indexed.values()}
+    for spec, name in names.items():
+        if name in read and (version := before[spec]):
+            meant.setdefault(spec, version.model)
+    for spec, model in meant.items():
+        names[spec] = (await run_sync(store.version, f"{model.name}@{model.version}")).label
+    return [names[spec] for spec in specs]
 
 
 def _catalogued_name(store: Store, model: str) -> str | None:

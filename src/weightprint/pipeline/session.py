@@ -3,6 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,10 +13,11 @@ from weightprint.errors import DamagedStoreError, WeightprintError
 from weightprint.pipeline.index.steps import Progress, index_model
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.lineage import pairs_of, record_lineage
-from weightprint.pipeline.resolve import find_model
+from weightprint.pipeline.resolve import find_model, resolve_all
 from weightprint.pipeline.unread import unread_among
 from weightprint.results import Indexed, Model, Unread
 from weightprint.sources.credentials import Credentials
+from weightprint.sources.spec import kept_apart
 from weightprint.store.store import Store
 
 Result = TypeVar("Result")
@@ -32,6 +34,13 @@ def spec_of(argument: str | os.PathLike[str]) -> str:
     return argument if isinstance(argument, str) else str(Path(argument).expanduser().absolute())
 
 
+def each_apart(requests: Iterable[IndexRequest]) -> list[IndexRequest]:
+    """The requests of one command, so that none replaces another's model. See `kept_apart`."""
+    given = list(requests)
+    sources = kept_apart([request.source for request in given])
+    return [replace(request, source=s) for request, s in zip(given, sources, strict=True)]
+
+
 @dataclass(frozen=True, slots=True)
 class Session:
     """A store, with the credentials and the progress display of one command."""
@@ -46,25 +55,26 @@ class Session:
         index_one: Callable[[IndexRequest], Model] | None = None,
     ) -> tuple[Indexed, list[WeightprintError]]:
         """Index each source and record its lineage. One that fails does not stop the others."""
-        models: dict[str, Model] = {}
+        models: dict[tuple[str, int], Model] = {}
         failures = []
-        for request in requests:
+        for request in each_apart(requests):
             try:
                 model = (index_one or self.index_one)(request)
-                models.setdefault(model.name, model)
+                models.setdefault((model.name, model.version), model)
                 record_lineage(self.store, model.name)
             except WeightprintError as error:
                 failures.append(error)
         indexed = Indexed(models=tuple(models.values()), pairs=())
+        names = dict.fromkeys(name for name, _ in models)
         try:
-            pairs, unread = pairs_of(self.store, models), unread_among(self.store, indexed.models)
+            pairs, unread = pairs_of(self.store, names), unread_among(self.store, indexed.models)
             indexed = replace(indexed, pairs=tuple(pairs), unread=tuple(unread))
         except DamagedStoreError as error:
             failures.append(error)
         if damage := next((e for e in failures if isinstance(e, DamagedStoreError)), None):
             paired = {name for pair in indexed.pairs for name in (pair.a, pair.b)}
             unknown = (
-                Unread(name=n, reason=str(damage), damaged=True) for n in models if n not in paired
+                Unread(name=n, reason=str(damage), damaged=True) for n in names if n not in paired
             )
             indexed = replace(indexed, unread=(*indexed.unread, *unknown))
         return indexed, failures
@@ -79,12 +89,11 @@ class Session:
 
     def resolve_all(self, *models: str | os.PathLike[str]) -> list[str]:
         """Resolve the MODEL arguments of one question, so that their order does not matter."""
-        names = [self.resolve(model) for model in models]
-        # A later argument may have given an adapter's base a new version.
-        for model, name in zip(models[:-1], names, strict=False):
-            if self.store.version(name).model.claimed_relation == "adapter":
-                self.resolve(model)
-        return names
+        find = partial(find_model, self.store, credentials=self.credentials)
+        index = partial(
+            index_model, self.store, credentials=self.credentials, progress=self.progress
+        )
+        return wait_for(lambda: resolve_all(self.store, list(map(spec_of, models)), find, index))
 
     def index_one(self, request: IndexRequest) -> Model:
         return wait_for(lambda: index_model(self.store, request, self.credentials, self.progress))

@@ -20,8 +20,15 @@ from weightprint.sources import retries
 from weightprint.sources.base import File, Source
 from weightprint.sources.folders import FolderSource
 from weightprint.sources.retries import RetryableError, RetryPolicy, retry
-from weightprint.sources.spec import EXTRAS, first_part, public_form, scheme_of, suggest_name
-from weightprint.sources.urls import query_suffix
+from weightprint.sources.spec import (
+    EXTRAS,
+    first_part,
+    has_secret,
+    public_form,
+    scheme_of,
+    suggest_name,
+)
+from weightprint.sources.urls import identity_under, query_suffix, split_parameters
 
 T = TypeVar("T")
 
@@ -139,7 +146,7 @@ class ObjectFile(File):
         self._calls, self._filesystem, self._path = calls, filesystem, path
         self.location = location
         self.size = int(info["size"])
-        self.identity = _identity(info)
+        self.identity = self._mark = _identity(info)
 
     async def _fill(self, offset: int, buffer: memoryview) -> None:
         length = len(buffer)
@@ -162,7 +169,7 @@ class ObjectFile(File):
 
     def _check(self) -> None:
         info = _fresh_info(self._filesystem, self._path)
-        if (info["size"], _identity(info)) != (self.size, self.identity):
+        if (info["size"], _identity(info)) != (self.size, self._mark):
             raise self._changed()
 
 
@@ -175,6 +182,8 @@ class ObjectSource(FolderSource):
         address = path.partition("?")[0] if scheme_of(path) else path  # A query may hold a slash.
         self._prefix = (path and f"{path}/") if is_folder else path[: address.rfind("/") + 1]
         self.selected = None if is_folder else path.removeprefix(self._prefix).partition("?")[0]
+        if self.selected and scheme_of(path):
+            self.selected, _ = split_parameters(self.selected)
         self.pinned = spec
         self._public = public_form(spec).rstrip("/")
         self.location = first_part(self._public)
@@ -211,4 +220,9 @@ class ObjectSource(FolderSource):
         info = await self._calls.run(location, partial(_fresh_info, self._filesystem, path))
         if info["type"] == "directory":
             raise SourceNotFoundError(f"{location} is a folder, not a file")
-        return ObjectFile(self._calls, self._filesystem, path, location, info)
+        file = ObjectFile(self._calls, self._filesystem, path, location, info)
+        if has_secret(self.pinned):
+            etag = str(info.get("ETag") or info.get("etag"))
+            strong = None if etag.startswith("W/") else etag
+            file.identity = identity_under(self.pinned, file.identity, strong)
+        return file

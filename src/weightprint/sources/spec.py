@@ -6,13 +6,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from weightprint.errors import SourceError, UsageError
+from weightprint.grouping import grouped
 from weightprint.sources.urls import (
     has_unescaped_password,
     is_withheld,
     public_query,
+    split_parameters,
+    user_of,
+    withholding,
     without_password,
 )
 
@@ -28,6 +32,9 @@ EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _URL_START = re.compile(r"(?P<scheme>\b\w+(?=://)|(?i:\bhttps?)(?=:/))://?")
 # fsspec chains URLs, as in `zip://model::https://host/file.zip`.
 _BETWEEN_URLS = re.compile(r"(::|\s)(?=\w+://)")
+_LOGIN_WITHOUT_SCHEME = re.compile(r"^(//)?[^\s/\\:@]+:[^\s/\\]*@(?=[\w.-]+(:\d+)?/)")
+APART = "#weightprint-apart"
+"""Ends a web URL whose secrets are part of its location. A fragment is never sent."""
 _HUB_SNAPSHOT = re.compile(r".*(?:^|/)models--([^/]+)/snapshots/[^/]+(/.*)?", re.DOTALL)
 
 
@@ -35,6 +42,10 @@ def scheme_of(spec: str) -> str | None:
     """A URL's scheme in lower case, or None for a path or a Hub id."""
     url = _URL.fullmatch(spec.lstrip())
     return url["scheme"].lower() if url else None
+
+
+def is_web(spec: str) -> bool:
+    return scheme_of(spec) in ("http", "https")
 
 
 def is_mlflow_address(spec: str) -> bool:
@@ -57,7 +68,10 @@ def local_path(spec: str) -> Path | None:
 
 def public_form(text: str) -> str:
     """A source, or any text with URLs in it, without secrets: fit for names, logs and records."""
-    text = text.strip() if scheme_of(text) else text
+    if is_web(text) and text.endswith(APART):
+        whole = text.removesuffix(APART)
+        return withholding(public_form(whole), whole)
+    text = text.strip() if scheme_of(text) else _LOGIN_WITHOUT_SCHEME.sub(r"\1", text)
     return "".join(map(_public_url, _BETWEEN_URLS.split(text)))
 
 
@@ -65,13 +79,42 @@ def _public_url(text: str) -> str:
     url = _URL_START.search(text)
     if not url or url["scheme"].lower() == "file":
         return text
-    is_web = url["scheme"].lower() in ("http", "https")
-    rest = without_password(text[url.end() :], keep_user=not is_web)
-    address, _, query = (rest.partition("#")[0] if is_web else rest).partition("?")
-    query = public_query(query, path_names_it=not is_web or _names_an_object(address))
+    web, given = url["scheme"].lower() in ("http", "https"), text[url.end() :]
+    rest = without_password(given, keep_user=not web)
+    address, _, query = (rest.partition("#")[0] if web else rest).partition("?")
     # A mirror's path may hold the whole URL of what it mirrors.
-    address = re.sub(r"(?<=://)[^/]*@", "", address)
+    own, *mirrored = address.split("://")
+    address = "://".join([own, *(without_password(each, keep_user=False) for each in mirrored)])
+    address, others = split_parameters(address) if web else (address, [])
+    # The Hub shows every user the same files.
+    if rest != given and (user := user_of(given)) and not re.match(f"{_SITE}/", url[0] + address):
+        others.append(f"@={quote(user, errors='backslashreplace')}")
+    query = public_query(query, others, path_names_it=not web or _names_an_object(address))
     return text[: url.end()] + (f"{address}?{query}" if query else address)
+
+
+def kept_apart(specs: Sequence[str]) -> list[str]:
+    """The sources of one command. Web URLs that differ only in their secrets become two sources.
+
+    Alone, each would be taken for the other signed again, and would replace it.
+    """
+
+    def place(spec: str) -> tuple[str, str]:
+        address, _, query = first_part(public_form(spec)).partition("?")
+        return posixpath.normpath(unquote(address).lower()), query
+
+    alike = grouped({spec for spec in specs if is_web(spec)}, place).values()
+    clashing = {s for group in alike for s in group if len(group) > 1 and has_secret(s)}
+    return [apart(spec) if spec in clashing else spec for spec in specs]
+
+
+def apart(url: str) -> str:
+    return url.strip().partition("#")[0] + APART
+
+
+def has_secret(spec: str) -> bool:
+    """Whether anything is missing from its public form."""
+    return public_form(spec) != spec.strip()
 
 
 def check_url(spec: str) -> None:
@@ -86,15 +129,14 @@ def check_url(spec: str) -> None:
         )
     if is_withheld(spec):
         raise SourceError(
-            f"{shown}: part of this URL's query may be secret, so it was not stored. "
+            f"{shown}: part of this URL may be secret, so it was not stored. "
             "Give the whole URL, or put it in the watch list."
         )
 
 
 def is_download_link(location: str) -> bool:
     """Whether a web URL has neither a query nor a path that says which model it serves."""
-    is_web = scheme_of(location) in ("http", "https")
-    return is_web and "?" not in location and not _names_an_object(location)
+    return is_web(location) and "?" not in location and not _names_an_object(location)
 
 
 def _names_an_object(address: str) -> bool:

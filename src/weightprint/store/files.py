@@ -112,7 +112,7 @@ class FsspecFiles(Files):
         import fsspec
 
         scheme = scheme_of(url) or ""
-        self.label = public_form(url).rstrip("/")
+        self.label = public_form(url).partition("?")[0].rstrip("/")
         self._renames = scheme not in OBJECT_STORES
         try:
             # Other machines write here too, so a cached listing would be wrong.

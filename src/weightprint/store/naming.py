@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from weightprint.errors import UsageError
-from weightprint.sources.spec import is_download_link
+from weightprint.sources.spec import is_download_link, public_form
 from weightprint.sources.urls import legacy_location
 from weightprint.store.files import checksum
 from weightprint.store.records import CatalogueEntry, IndexOptions
@@ -38,7 +38,10 @@ class NameRequest:
         return self.source, *self.aliases, legacy_location(self.source)
 
     def is_of(self, entry: CatalogueEntry) -> bool:
-        return entry.source in (self.source, *self.aliases)
+        # The first release kept the parameters in a URL's path.
+        return not {entry.source, public_form(entry.source)}.isdisjoint(
+            (self.source, *self.aliases)
+        )
 
     def may_be_of(self, entry: CatalogueEntry) -> bool:
         """An older entry lacks the query that would tell this source from others."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 from anyio.to_thread import run_sync
 
 from weightprint.errors import (
+    AccessDeniedError,
     FormatError,
     SourceError,
     SourceNotFoundError,
@@ -18,7 +19,7 @@ from weightprint.formats.checkpoint.updates import read_updates
 from weightprint.formats.model import Checkpoint
 from weightprint.pipeline.claims import NameResolver
 from weightprint.sources.base import Source
-from weightprint.sources.spec import local_path, public_form, scheme_of
+from weightprint.sources.spec import has_secret, local_path, public_form, scheme_of
 from weightprint.store.store import Store
 
 from .types import AdapterPlan, IndexRequest
@@ -96,6 +97,12 @@ async def _base_name(
             try:
                 await index(IndexRequest.recheck(entry))
             except (SourceNotFoundError, FormatError) as error:
+                log.warning("The base %s is taken as it was catalogued: %s", name, error)
+        elif folder and has_secret(base):
+            # The catalogue may have read it under another secret, which gave another model.
+            try:
+                return await index(base)
+            except AccessDeniedError as error:
                 log.warning("The base %s is taken as it was catalogued: %s", name, error)
         return name
     if folder is None and (is_local or scheme_of(base) not in (None, "hf")):

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from weightprint.errors import SourceNotFoundError
+from weightprint.errors import SourceNotFoundError, UsageError
 from weightprint.lineage.statistics import unread_share
 from weightprint.pipeline.claims import NameResolver
 from weightprint.pipeline.index.steps import index_model, plan_model
@@ -11,6 +11,7 @@ from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.resolve import find_model, opened
 from weightprint.pipeline.session import Session, wait_for
 from weightprint.results import Reading
+from weightprint.sources.spec import APART, apart, has_secret, is_web, public_form
 
 from .contents import Contents, read_contents
 
@@ -26,6 +27,11 @@ class Subject:
     source: str | None = None
     """Where its weights are now. None, like `contents`, if only the fingerprint is left."""
     contents: Contents | None = None
+
+
+def _may_differ(spec: str, other: str) -> bool:
+    """Whether `spec` has a secret that could choose another model than `other` gave."""
+    return spec != other and not spec.endswith(APART) and has_secret(spec)
 
 
 class Subjects:
@@ -44,8 +50,15 @@ class Subjects:
         """Index a MODEL as its source is now."""
         found = wait_for(lambda: find_model(self.store, model, self.session.credentials))
         name = found if isinstance(found, str) else found.name
-        if name in self.by_name:
-            return self.by_name[name]
+        if known := self.by_name.get(name or ""):
+            if isinstance(found, str) or not _may_differ(found.source, known.source or ""):
+                return known
+            if not is_web(model):
+                raise UsageError(
+                    f"{public_form(model)} is given twice, with different secrets, so it may be "
+                    "two models. Download one of them."
+                )
+            return self.read(apart(model))
         subject = self._read_name(found) if isinstance(found, str) else self._read_source(found)
         self.by_name[subject.name] = subject
         return subject

@@ -28,7 +28,7 @@ from weightprint.pipeline.resolve import opened
 from weightprint.results import Model
 from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
-from weightprint.sources.spec import first_part, parse_hub_id, public_form, scheme_of
+from weightprint.sources.spec import first_part, kept_apart, parse_hub_id, public_form, scheme_of
 from weightprint.sources.urls import legacy_location
 from weightprint.store.records import CatalogueEntry, Version
 from weightprint.store.store import Store
@@ -88,7 +88,7 @@ async def list_rechecks(
         problems.append(Outcome(source="the catalogue", status="failed", detail=str(error)))
     found: list[Found] = []
     warnings: list[str] = []
-    for spec in (*watched.sources, *watch):
+    for spec in kept_apart([*watched.sources, *watch]):
         try:
             async with opened(store, spec, credentials) as source:
                 search = await find_models(spec, source, watched)

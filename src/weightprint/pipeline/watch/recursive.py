@@ -8,7 +8,7 @@ from functools import partial
 from weightprint.errors import FormatError, SourceNotFoundError, UsageError, WeightprintError
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.resolve import opened
-from weightprint.pipeline.session import Session, wait_for
+from weightprint.pipeline.session import Session, each_apart, wait_for
 from weightprint.results import Indexed, Model, SkippedSource
 from weightprint.store.naming import NameRequest, is_storable
 
@@ -29,7 +29,7 @@ def index_recursively(
     failures: list[WeightprintError] = []
 
     def search_all() -> Iterator[IndexRequest]:
-        for request in requests:
+        for request in each_apart(requests):
             try:
                 search = wait_for(partial(_search, session, request.source))
             except WeightprintError as error:

@@ -58,6 +58,7 @@ class HttpFile(File):
 
     is_page: bool
     """The server sent HTML: a folder's listing, a login or an error."""
+    strong_etag: str | None
 
     def __init__(
         self, transport: Transport, location: str, url: httpx.URL, target: httpx.URL | None = None
@@ -84,6 +85,8 @@ class HttpFile(File):
         async with self._request(0, length, seconds) as response:
             version = _Version.of(response)
             self.is_page = response.headers.get("Content-Type", "").startswith("text/html")
+            is_weak = response.headers.get("ETag", "").startswith("W/")
+            self.strong_etag = None if is_weak else version.etag
             if response.status_code == 416:
                 return replace(version, size=0), b""
             if response.status_code == 206:

@@ -4,6 +4,7 @@ import asyncio
 from base64 import b64encode
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from urllib.parse import quote, unquote
 
 import httpx
@@ -19,13 +20,15 @@ from weightprint.settings import Settings
 from weightprint.sources.base import File, Source
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.spec import (
+    APART,
     first_part,
+    has_secret,
     is_download_link,
     names_a_file,
     public_form,
     suggest_name,
 )
-from weightprint.sources.urls import query_suffix
+from weightprint.sources.urls import identity_under, query_suffix, split_parameters
 
 from .client import Transport, origin, shared_pool
 from .file import PROBE_BYTES, TEXT_ENDINGS, HttpFile
@@ -44,11 +47,13 @@ async def open_web(
 ) -> AsyncIterator[Source]:
     url = parse_url(spec)
     async with shared_pool(settings.connections) as pool:
-        transport = Transport(pool, url, _authorization(url, credentials), settings.timeout)
-        source = WebSource(transport, url)
+        authorization = _authorization(url, credentials)
+        transport = Transport(pool, url, authorization, settings.timeout)
+        source_at = partial(WebSource, transport, authorization, is_apart=spec.endswith(APART))
+        source = source_at(url)
         if await source.is_folder_without_slash():
             path, mark, query = url.raw_path.partition(b"?")
-            source = WebSource(transport, url.copy_with(raw_path=path + b"/" + mark + query))
+            source = source_at(url.copy_with(raw_path=path + b"/" + mark + query))
         yield source
 
 
@@ -78,15 +83,21 @@ def _authorization(url: httpx.URL, credentials: Credentials) -> str | None:
 class WebSource(Source):
     """Neighbours are opened by name, with the same query: a signature may cover the folder."""
 
-    def __init__(self, transport: Transport, url: httpx.URL) -> None:
+    def __init__(
+        self, transport: Transport, authorization: str | None, url: httpx.URL, *, is_apart: bool
+    ) -> None:
         self._transport = transport
         self._url = url.copy_with(userinfo=b"")
         self._files: dict[str, HttpFile] = {}
         self._refusals: dict[str, SourceError] = {}
         self._ignores_paths = False
-        *folders, file = map(unquote, url.raw_path.partition(b"?")[0].decode().split("/"))
+        self._secret = (authorization or "") + (
+            first_part(str(url)) if has_secret(str(url)) else ""
+        )
+        path, _ = split_parameters(url.raw_path.partition(b"?")[0].decode())
+        *folders, file = map(unquote, path.split("/"))
         self.selected = file or None
-        self.pinned = str(url)
+        self.pinned = str(url) + (APART if is_apart else "")
         self.location = first_part(public_form(self.pinned))
         self.default_name = suggest_name(folders if file else [url.host, *folders], self.selected)
         self.default_name += query_suffix(self.location)
@@ -145,6 +156,7 @@ class WebSource(Source):
             if file.identity and is_download_link(file.location):
                 # The first release kept its readings of every query under the bare URL.
                 file.identity += "-no-query"
+            file.identity = identity_under(self._secret, file.identity, file.strong_etag)
             self._files[name] = file
         return self._files[name]
 
