@@ -37,8 +37,13 @@ async def publish_summary(
 @step()
 async def publish_pair(pair: Pair, *, store: WeightprintStore | None = None) -> None:
     """Publish the report of a pair, with the family around it."""
-    lineage = await run_sync(lambda: get_lineage(open_store(store), pair.b, every_pair=False))
-    markdown = await run_sync(pair_markdown, pair, lineage)
+
+    def write(opened: Store) -> str:
+        has_family = opened.version(pair.b).current  # An older version is in no tree.
+        lineage = get_lineage(opened, pair.b, every_pair=False) if has_family else None
+        return pair_markdown(pair, lineage)
+
+    markdown = await run_sync(write, open_store(store))
     await acreate_markdown_artifact(markdown, key=artifact_key("compare", pair.a, pair.b))
 
 
