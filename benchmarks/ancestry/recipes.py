@@ -20,11 +20,14 @@ HALVES = {
         Base("minilm", "sentence-transformers/all-MiniLM-L6-v2", "masked", 2e-4),
         Base("distilgpt2", "distilbert/distilgpt2", "causal", 4e-4),
         Base("smollm2", "HuggingFaceTB/SmolLM2-135M", "causal", 6e-4, "bfloat16"),
-    ),
-    "held-out": (
         Base("e5", "intfloat/e5-small-v2", "masked", 2e-4),
         Base("t5", "google-t5/t5-small", "seq2seq", 2e-3),
         Base("instruct", "HuggingFaceTB/SmolLM2-135M-Instruct", "causal", 6e-4, "bfloat16"),
+    ),
+    "held-out": (
+        Base("distilbert", "distilbert/distilbert-base-cased", "masked", 2e-4),
+        Base("flan-t5", "google/flan-t5-small", "seq2seq", 2e-3),
+        Base("gpt2", "openai-community/gpt2", "causal", 4e-4, "bfloat16"),
     ),
 }
 """Thresholds are set on the first half alone. The second starts from other pretrained models."""
