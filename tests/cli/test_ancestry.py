@@ -105,6 +105,7 @@ def test_a_pruned_copy_comes_after_its_original(index):
     a = family()["a"]
     index("root", "a", "b", sparse=a | {n: two_of_four(a[n]) for block in BLOCKS for n in block})
     assert set(edges()) == {("root", "a"), ("root", "b"), ("a", "sparse")}
+    assert not document("verify", "sparse", "--base", "b", code=1)["ok"]
 
 
 def test_a_card_that_names_a_cousin_is_doubtful_everywhere(index):
@@ -159,17 +160,63 @@ def test_an_adapter_equals_its_merge_and_descends_from_its_base(tmp_path, dtype)
     assert yaml.safe_load(card) == {"base_model": "org/base"}
 
 
-def test_a_dare_merge_does_not_descend_from_the_linear_one(index):
+def dare():
     rng, root = np.random.default_rng(0), pretrained()
 
     def kept(model, name):
         return (family()[model][name] - root[name]) * (rng.random(root[name].shape) < 0.5)
 
-    dare = {name: root[name] + kept("a", name) + kept("b", name) for name in root}
-    index("root", "a", "b", linear=combined(a=0.5, b=0.5), dare=dare)
+    return {name: root[name] + kept("a", name) + kept("b", name) for name in root}
+
+
+def test_a_dare_merge_does_not_descend_from_the_linear_one(index):
+    index("root", "a", "b", linear=combined(a=0.5, b=0.5), dare=dare())
     found = edges()
     assert {("a", "linear"), ("b", "linear")} <= found.keys()
     assert not found.keys() & {("linear", "dare"), ("dare", "linear")}
+
+
+def test_a_merge_that_is_not_recognised_is_recalled_and_can_be_declared(index):
+    index("root", "a", "b", "step32", dare=dare())
+    for parent, recalled in (("a", ["dare"]), ("b", ["dare"]), ("step32", [])):
+        assert [each["name"] for each in document("descendants", parent)["possible"]] == recalled
+    claims = document("declare", "dare", "--parent", "a", "step32")["claims"]
+    assert [claim["status"] for claim in claims] == ["confirmed", "doubtful"]
+    claims = document("declare", "dare", "--parent", "a", "b")["claims"]
+    assert [claim["status"] for claim in claims] == ["confirmed", "confirmed"]
+    assert ancestors("dare") == {"a", "b"}
+
+
+def test_a_child_of_a_merge_leaves_the_other_edges_alone(index):
+    linear = combined(a=0.5, b=0.5)
+    index("root", "a", "b", linear=linear, child=trained(linear, 9, rate=RATE))
+    assert edges().keys() >= {("root", "a"), ("root", "b"), ("a", "linear"), ("b", "linear")}
+
+
+def test_a_child_may_name_a_rounded_copy_of_its_parent(index):
+    half = {name: x.astype(ml_dtypes.bfloat16) for name, x in family()["a"].items()}
+    index("root", "a", "b", half=half, child=trained(half, 3, rate=RATE), cards={"child": "half"})
+    assert statuses() == {("child", "half"): "confirmed"}
+    assert [each["name"] for each in document("descendants", "half")["possible"]] == ["child"]
+    assert not document("verify", "b", "--base", "half", code=1)["ok"]
+
+
+def test_added_tokens_do_not_make_a_sibling_the_parent(index):
+    table = family()["b"][EMBEDDING]
+    grown = family()["b"] | {EMBEDDING: np.vstack([table, np.zeros_like(table[:8])])}
+    index("a", grown=grown, cards={"grown": "a"})
+    assert (edges(), statuses()) == ({}, {("grown", "a"): "doubtful"})
+
+
+def test_cards_that_name_each_other_settle_nothing(index):
+    light = trained(pretrained(), 7, rate=RATE / 100, decay=0)
+    index("root", light=light, cards={"root": "light", "light": "root"})
+    assert (edges(), set(statuses().values())) == ({}, {"doubtful"})
+    document("declare", "light", "--parent", "root")
+    assert edges() == {("root", "light"): "declared"}
+    for name in ("light", "root"):
+        document("declare", name, "--root")
+    assert edges() == {}
 
 
 def test_task_arithmetic_has_its_own_weights(index):
@@ -248,12 +295,17 @@ def test_a_declaration_must_say_one_thing(index):
 
 def test_trainer_state_orders_a_run_that_barely_moved(tmp_path):
     steps = run(pretrained(), 4, steps=24, rate=RATE / 300, every=8, decay=0)
+    # The final model is the best checkpoint, as with `load_best_model_at_end`.
+    final = save(tmp_path / "out", steps[0])
+    (final / "trainer_state.json").write_text(json.dumps({"global_step": 24}))
+    document("index", final)
     for step, tensors in zip((8, 16, 24), steps, strict=True):
         folder = save(tmp_path / "out" / f"checkpoint-{step}", tensors)
         (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
         document("index", folder)
     assert set(edges()) == {("checkpoint-8", "checkpoint-16"), ("checkpoint-16", "checkpoint-24")}
-    assert {claim["origin"] for claim in document("lineage")["claims"]} == {"run"}
+    claims = document("lineage")["claims"]
+    assert {(claim["origin"], claim["status"]) for claim in claims} == {("run", "confirmed")}
 
 
 def test_a_card_may_name_the_base_of_a_run_that_set_out_too_faintly_to_show(index):

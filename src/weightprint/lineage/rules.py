@@ -90,11 +90,14 @@ def direct(changes: OneWayChanges, training: Training) -> Ruling[Side | None]:
     if training.similarity < th.SHARED_START:
         return Ruling(None, "shared start")
     fork = usable_fork(changes, training)
+    # Tokens can be added, or layers cut, in a sibling just as well.
+    if fork and are_siblings(fork):
+        return Ruling(None, "siblings")
     if signs := all_signs(changes, fork):
         sides = {sign.outcome for sign in signs}
         return signs[0] if len(sides) == 1 else Ruling(None, "disagree")
     if fork:
-        return Ruling(None, "siblings" if are_siblings(fork) else "uncertain")
+        return Ruling(None, "uncertain")
     return Ruling(None, "far" if training.drift > th.FAR_DRIFT else "no sign")
 
 
@@ -112,9 +115,9 @@ def are_siblings(fork: Fork) -> bool:
     return nearer - th.SIBLING_Z * fork.error > th.SIBLING_POSITION
 
 
-def rules_out_b(fork: Fork) -> bool:
+def rules_out_b(fork: Fork, least_z: float = th.REVERSAL_Z) -> bool:
     """Whether `b` is surely not the ancestor of `a`."""
-    return fork.decayed == "b" or 1 - fork.position > th.REVERSAL_Z * fork.error
+    return fork.decayed == "b" or 1 - fork.position > least_z * fork.error
 
 
 def confidence(fork: Fork) -> float:

@@ -172,9 +172,14 @@ LEAST_MISSING, MISSING_SHARE = 0.1, 0.25
 Children lack under 0.03 of it, and siblings trained on the same data over 0.6."""
 RUN_SHARE = 0.08
 """The next checkpoint of a run extends the last step by 0.15 to 0.3 of it."""
-RERUN_SHARE, RERUN_SCATTER = 0.5, 0.04
-"""The same run at twice the learning rate extends it by up to 0.75, and is a sibling. Where it
-extends it by less, its cosines scatter by 0.06 or more, and those of children by under 0.025."""
+RERUN_SCATTER = 0.04
+"""The same run at twice the learning rate is a sibling, though it can hold all of the first one's
+change. Its cosines scatter by 0.055 or more between matrices, and a child's by under 0.025."""
+RERUN_SHARE, EVEN_SCATTER, RERUN_COSINE = 0.5, 0.03, -0.7
+"""A step that extends the last by more than this share is such a rerun, unless its cosines are
+even and it turns aside, as during a warm-up."""
+SLOWING_STEPS, SLOWING_Z = 3, 2.0
+"""Where this many steps of a run each are shorter than the last, these standard errors will do."""
 MID_RUN = -0.25
 """A fork further behind a model shows that it was already on its way: it is a checkpoint."""
 COSINE_ERROR = 0.03

@@ -59,7 +59,7 @@ def assertions(
                 label,
                 found or guessed or parent,
                 "card",
-                model.claimed_relation,
+                model.claimed_relation or ("merge" if model.claimed_parents[1:] else None),
                 is_catalogued=bool(found or guessed),
                 guessed_from=parent if guessed else None,
             )
@@ -67,10 +67,13 @@ def assertions(
 
 
 def run_steps(models: Mapping[str, Model]) -> Iterator[tuple[str, str]]:
-    """Each checkpoint of a run with the next. A run's final model may repeat its last step."""
+    """Each checkpoint of a run with the next. The final model may be a copy of any of them."""
     saved = sorted((m.run, m.step, label) for label, m in models.items() if m.run and m.step)
     for run in grouped(saved, lambda entry: entry[0]).values():
-        for earlier, later in pairwise(grouped(run, lambda entry: entry[1]).values()):
+        distinct = (
+            copies[0] for copies in grouped(run, lambda entry: models[entry[2]].id).values()
+        )
+        for earlier, later in pairwise(grouped(distinct, lambda entry: entry[1]).values()):
             yield from ((earlier[0][2], label) for *_, label in later)
 
 

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 from weightprint.errors import DamagedStoreError
 from weightprint.lineage import claims
 from weightprint.lineage.assertion import Assertion
+from weightprint.lineage.declared import declare_edges
 from weightprint.lineage.search.signature import shortlist
 from weightprint.lineage.tree.ancestry import Load
 from weightprint.lineage.tree.families import trace
@@ -44,7 +45,7 @@ class TracedFamily:
         self._claimed = list(assertions(models, known.resolver, declared)) if is_claimed else []
         load = loader(known.store, versions)
         self.ancestry = trace(list(versions), pairs, load, run_steps(models))
-        claims.declare_edges(self.ancestry, self._claimed, self._roots)
+        declare_edges(self.ancestry, self._claimed, self._roots)
 
     @classmethod
     def around(cls, store: Store, *labels: str) -> "TracedFamily":

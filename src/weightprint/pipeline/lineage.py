@@ -157,7 +157,10 @@ def descendants(store: Store, name: str) -> Descendants:
 
     family = _family(store, name := _current(store, name))
     sure = tuple(recall.descendants(family.ancestry, name))
-    possible = {each.name: each for each in recall.possible_descendants(family.ancestry, name)}
+    possible = {
+        each.name: each
+        for each in recall.possible_descendants(family.ancestry, name, family.claims(name))
+    }
     reached = {name, *(each.name for each in sure)}
     for other, reason in _unsettled(store, reached | possible.keys()):
         if other not in reached and other not in family.versions:

@@ -159,6 +159,8 @@ def _fork(estimates: list[_Estimate], drift: float) -> Fork:
     if abs(excess) > th.DECAY_GROWTH + th.REVERSAL_Z * math.sqrt(typical_error**2 + 4 * variance):
         side: Side = "b" if excess < 0 else "a"
         decayed = side
+    # Where shrinking makes up much of the distance, little training is left to tell by.
+    variance += (typical * drift / 2) ** 4
     # The bias makes the model that shrank look older, so it cannot explain the opposite.
     if (position if typical < 0 else 1 - position) > th.PARENT_POSITION:
         variance += bias**2

@@ -8,8 +8,12 @@ from functools import cache
 from weightprint.fingerprint.model import Fingerprint
 from weightprint.formats.roles import has_gguf_names
 from weightprint.grouping import DisjointSets, grouped
+from weightprint.lineage import rules
 from weightprint.lineage.pair.compare import compare, flipped
+from weightprint.lineage.statistics import is_constant
 from weightprint.results import Edge, Pair, Side, UnseenFork
+
+from .paths import Paths
 
 Load = Callable[[str], Fingerprint]
 
@@ -22,8 +26,10 @@ class Ancestry:
         self.related = [pair for pair in pairs if pair.verdict == "related"]
         self.parents: dict[str, dict[str, Edge]] = defaultdict(dict)
         self.forks: list[UnseenFork] = []
-        self.fitted: set[str] = set()
-        """The models that a tree was fitted to, whose pairs it overrules."""
+        self.fitted: dict[str, Paths] = {}
+        """The models that a tree was fitted to, with their family's geometry."""
+        self.derived: set[str] = set()
+        """The models that only round their parent's weights, or leave some out."""
         self._pairs = {(pair.a, pair.b): pair for pair in self.related}
         self._originals: dict[str, str] = {}
         copies = DisjointSets(names, ((p.a, p.b) for p in self.related if self._are_copies(p)))
@@ -76,10 +82,64 @@ class Ancestry:
         path = self.paths(name).get(self.original(ancestor))
         return path is not None and (not measured or _is_measured(path))
 
+    def is_overruled(self, pair: Pair) -> bool:
+        """A direction from training alone counts for nothing where a tree has placed both."""
+        is_from_training = pair.confidence is not None
+        return is_from_training and all(self.original(n) in self.fitted for n in (pair.a, pair.b))
+
+    def unrounded(self, name: str) -> str:
+        """The model that a derived one was made from. Their descendants cannot be told apart."""
+        while (name := self.original(name)) in self.derived and self.edges_into(name):
+            name = next(iter(self.edges_into(name)))
+        return name
+
+    def equal_tensors(self, one: str, other: str) -> int:
+        theirs = {tensor.hash for tensor in self.load(one).tensors.values()}
+        return sum(
+            t.hash in theirs and not is_constant(t) for t in self.load(other).tensors.values()
+        )
+
+    def holds_part(self, name: str, other: str) -> bool:
+        """Whether a model holds some of the change that made another, as a merge with it would."""
+        name, other = self.unrounded(name), self.unrounded(other)
+        parents = [self.unrounded(parent) for parent in self.edges_into(other)]
+        if len(parents) != 1:
+            changed = [parent for parent in parents if self.edges_into(parent)]
+            held = (self.descends(name, p) or self.holds_part(name, p) for p in changed)
+            return bool(changed) and all(held)
+        if (older := parents[0]) == name:
+            return False
+        if self.equal_tensors(other, name) > self.equal_tensors(older, name):
+            return True
+        paths = self.fitted.get(other)
+        if paths is None or not {older, name} <= paths.place.keys():
+            return False
+        return paths.holds_part(older, other, name)
+
+    def may_stand_for(self, copy: str, name: str) -> bool:
+        """Whether a model could come from a derived copy of its ancestor, as well as from that."""
+        if self.original(copy) not in self.derived or not self.descends(name, self.unrounded(copy)):
+            return False
+        upstream = self.pair(copy, name).upstream
+        return upstream == "a" if self.unrounded(name) == self.unrounded(copy) else upstream != "b"
+
+    def rules_out(self, ancestor: str, name: str) -> bool:
+        """Whether the weights show that a model took nothing from a relative. No claim can."""
+        if self.descends(ancestor, name, measured=True):
+            return True
+        if self.original(ancestor) == self.original(name) or self.descends(name, ancestor):
+            return False
+        if self.may_stand_for(ancestor, name) or self.holds_part(name, ancestor):
+            return False
+        if parents := [edge.parent for edge in self.edges_into(name).values() if edge.direct]:
+            return all(self.rules_out(ancestor, parent) for parent in parents)
+        pair = next(self.directed([self.pair(ancestor, name)]))
+        return pair.upstream == "b" or (pair.fork is not None and rules.are_siblings(pair.fork))
+
     @property
     def tree(self) -> list[Edge]:
         edges = (
-            replace(e, child=name) for name in self.names for e in self.edges_into(name).values()
+            _as_edge_into(name, e) for name in self.names for e in self.edges_into(name).values()
         )
         return sorted((e for e in edges if e.parent != e.child), key=lambda e: (e.parent, e.child))
 
@@ -108,11 +168,15 @@ class Ancestry:
         if pair.upstream is None or pair.kind == "quantized":
             return pair
         younger = ways[pair.upstream][1]
-        was_fitted = {self.original(pair.a), self.original(pair.b)} <= self.fitted
-        if ancestors(younger) or (was_fitted and pair.confidence is not None):
+        if ancestors(younger) or self.is_overruled(pair):
             reason = "Alone, one would look older, but their family puts neither above the other."
             return _with_direction(pair, None, reason, None)
         return pair
+
+
+def _as_edge_into(name: str, edge: Edge) -> Edge:
+    reason = f"{name} holds the same weights as {edge.child}. {edge.reason}"
+    return edge if edge.child == name else replace(edge, child=name, reason=reason)
 
 
 def _is_measured(path: list[Edge]) -> bool:

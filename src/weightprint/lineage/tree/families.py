@@ -6,14 +6,15 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from weightprint.grouping import DisjointSets, grouped
-from weightprint.lineage.statistics import Doubles, is_constant
 from weightprint.results import Edge, Pair
 
 from .ancestry import Ancestry, Load
 from .depths import Depths, fork_of
-from .edges import Tree
+from .edges import sure_edges, unseen_forks
 from .geometry import FamilySample
 from .merges import find_merges
+from .parents import grow
+from .paths import Paths
 
 DISGUISES = {"permuted", "rotated", "rescaled"}
 
@@ -30,7 +31,7 @@ def trace(
     found = Ancestry(names, pairs, load)
     shown = [pair for pair in sorted(found.related, key=_nearest_first) if pair.upstream]
     # A rounded copy, or one with fewer layers, is at distance 0 from its parent: leave it out.
-    copies = {edge.child for pair in shown if (edge := _edge_of(found, pair)).direct}
+    copies = found.derived = {e.child for pair in shown if (e := _edge_of(found, pair)).direct}
     plain = [pair for pair in found.related if DISGUISES.isdisjoint(pair.changes)]
     trained = sorted(set(map(found.original, names)) - copies)
     families = DisjointSets(names, ((pair.a, pair.b) for pair in plain))
@@ -38,35 +39,37 @@ def trace(
     successors = {found.original(first): found.original(second) for first, second in runs}
     for leader, members in grouped(trained, families.leader).items():
         if len(members) > 1:
-            _fit_family(found, FamilySample(members, load), by_family[leader], successors)
-    for edges in grouped((_edge_of(found, pair) for pair in shown), lambda e: e.child).values():
-        _hang(found, edges)
+            paths = Paths(FamilySample(members, load), found.pair)
+            _fit_family(found, paths, by_family[leader], successors)
+    by_child = grouped((_edge_of(found, pair) for pair in shown), lambda edge: edge.child)
+    for child, edges in by_child.items():
+        _hang(found, child, edges)
     return found
 
 
 def _fit_family(
-    found: Ancestry, sample: FamilySample, pairs: list[Pair], successors: dict[str, str]
+    found: Ancestry, paths: Paths, pairs: list[Pair], successors: dict[str, str]
 ) -> None:
-    names, distances = sample.names, sample.distances()
+    sample, names, distances = paths.sample, paths.sample.names, paths.distances
     merges = find_merges(sample, distances, np.arange(len(names)))
     # Only the pairs that say which of the two moved further can order a tree.
     ordered = DisjointSets(found.names, ((pair.a, pair.b) for pair in pairs if fork_of(pair)))
-    for places in grouped(range(len(names)), lambda i: ordered.leader(names[i])).values():
-        members, among = [names[i] for i in places], distances[np.ix_(places, places)]
-        unmixed = [n for n in Depths(members, among, pairs).shallowest_first() if n not in merges]
+    for members in grouped(names, ordered.leader).values():
+        places = [paths.place[name] for name in members]
+        depths = Depths(members, distances[np.ix_(places, places)], pairs)
+        unmixed = [paths.place[name] for name in depths.shallowest_first() if name not in merges]
         if len(members) < 2 or not unmixed:
             continue
-        candidates = np.array([names.index(name) for name in unmixed])
-        merges |= find_merges(sample, distances, candidates, base=int(candidates[0]))
-        tree = Tree(sample, members, among, merges, found.pair)
-        edges, forks = tree.fit(pairs)
-        found.fitted.update(members)
-        found.forks += forks
+        merges |= find_merges(sample, distances, np.array(unmixed), base=unmixed[0])
+        tree = grow(paths, depths, merges, pairs)
+        edges = list(sure_edges(tree))
+        found.fitted |= dict.fromkeys(members, paths)
+        found.forks += unseen_forks(tree, {edge.child for edge in edges})
         for edge in edges:
             found.add(edge)
         for name in members:
             if successors.get(name) in members and not found.parents[name] and name not in merges:
-                _lead_into_run(found, tree, name, successors[name], members, among)
+                _lead_into_run(found, paths, name, successors[name], members)
     for child, weights in merges.items():
         reason = f"{child} is a weighted sum of its parents."
         for parent, weight in weights.items():
@@ -74,45 +77,36 @@ def _fit_family(
 
 
 def _lead_into_run(
-    found: Ancestry, tree: Tree, first: str, second: str, members: list[str], distances: Doubles
+    found: Ancestry, paths: Paths, first: str, second: str, members: list[str]
 ) -> None:
-    nearest = (members[i] for i in np.argsort(distances[members.index(first)], kind="stable"))
-    for name in (name for name in nearest if name not in (first, second)):
-        if tree.continues(name, first, second) and not found.descends(name, first):
+    for name in sorted(set(members) - {first, second}, key=lambda n: (paths.distance(n, first), n)):
+        if paths.goes_on(name, first, second) and not found.descends(name, first):
             if found.pair(name, first).upstream != "b":
-                reason = (
-                    f"{first} lies on the way from {name} to {second}, its run's next checkpoint."
-                )
+                reason = f"{first} lies on the way from {name} to its run's next checkpoint."
                 found.add(
                     Edge(parent=name, child=first, direct=False, reason=reason, basis="declared")
                 )
             return
 
 
-def _hang(found: Ancestry, shown: list[Edge]) -> None:
-    """Give a model the parent that its pairs show alone, unless a tree did better."""
-    child = shown[0].child
-    is_fitted = child in found.fitted
+def _hang(found: Ancestry, child: str, shown: list[Edge]) -> None:
+    """Give a model the parent that its pairs show, nearest first, unless a tree did better."""
     edges = [
         edge
-        for edge in sorted(shown, key=lambda edge: not edge.direct)
-        if not (is_fitted and edge.parent in found.fitted and edge.confidence is not None)
+        for edge in shown
         if edge.parent != child and not found.descends(edge.parent, child)
+        if not found.is_overruled(found.pair(edge.parent, child))
     ]
     if not edges or any(edge.direct for edge in found.parents[child].values()):
         return
+    if direct := [edge for edge in edges if edge.direct]:
+        found.parents[child] = {direct[0].parent: direct[0]}
+        return
     # Pruning moves a model far from all its relatives, but leaves some of its parent's tensors.
-    kept = [_equal_tensors(found.load, edge) if len(edges) > 1 else 0 for edge in edges]
-    if max(kept) > min(kept) and kept.count(max(kept)) == 1 and not edges[0].direct:
-        found.parents[child].clear()
-        found.add(edges[kept.index(max(kept))])
-    elif not found.parents[child]:
-        found.add(edges[kept.index(max(kept)) if not edges[0].direct else 0])
-
-
-def _equal_tensors(load: Load, edge: Edge) -> int:
-    theirs = {tensor.hash for tensor in load(edge.parent).tensors.values()}
-    return sum(t.hash in theirs and not is_constant(t) for t in load(edge.child).tensors.values())
+    kept = [found.equal_tensors(edge.parent, child) if edges[1:] else 0 for edge in edges]
+    best = edges[kept.index(max(kept))]
+    if not found.parents[child] or (edges[1:] and kept.count(max(kept)) == 1):
+        found.parents[child] = {best.parent: best}
 
 
 def _nearest_first(pair: Pair) -> tuple[bool, float, float, list[str]]:

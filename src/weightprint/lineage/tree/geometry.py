@@ -27,6 +27,8 @@ HEAVIEST_MATRIX = 3
 SCATTER_MATRICES = 12
 WHITENED_ROWS = 6 * BINS
 """With fewer rows, 32 covariates would leave too few degrees of freedom."""
+LEAST_LEFT = 0.02
+"""A change of which whitening leaves a smaller share is of low rank."""
 MOST_ROUNDING = 0.4
 """The share of a step that is put down to rounding, at most. Siblings lack more than that."""
 
@@ -39,8 +41,9 @@ class Angle(NamedTuple):
     """u·v / ‖u‖²: how much of the way to the first the two paths run together."""
     along_second: float
     """u·v / ‖v‖²."""
-    scatter: float = 0
-    """The standard deviation of the cosine between matrices, beyond what the sketches cause."""
+    scatter: float | None = None
+    """The standard deviation of the cosine between matrices, beyond what the sketches cause.
+    None if too few matrices could be whitened."""
 
 
 class FamilySample:
@@ -101,21 +104,22 @@ class FamilySample:
         return {matrix: [point[matrix] for point in points] for matrix in matrices}
 
     def angle(self, first: str, middle: str, second: str) -> Angle:
-        cosines, firsts, seconds, heights = [], [], [], []
+        cosines, firsts, seconds, whitened = [], [], [], []
         for start, centre, end in islice(
             self.shared(first, middle, second).values(), ANGLE_MATRICES
         ):
             u, v = (lines.sketches.astype(np.float64) - centre.sketches for lines in (start, end))
-            uu, uv, vv = _whitened_products(u, v)
+            plain = float(np.vdot(u, u)), float(np.vdot(u, v)), float(np.vdot(v, v))
+            uu, uv, vv = (products := _whitened_products(u, v)) or plain
             # Checkpoints that were rounded apart share their middle one's rounding error.
             rounding = float(squared(centre.noise).sum())
             uv -= min(max(uv, 0), rounding, MOST_ROUNDING * uu, MOST_ROUNDING * vv)
             firsts += [uv / uu] if uu else []
             seconds += [uv / vv] if vv else []
             cosines += [uv / math.sqrt(uu * vv)] if uu and vv else []
-            heights += [len(u)] if uu and vv else []
+            whitened += [(cosines[-1], len(u))] if products else []
         cosine, of_u, of_v = (float(np.median(each or 0)) for each in (cosines, firsts, seconds))
-        return Angle(cosine, of_u, of_v, _scatter(np.array(cosines), np.array(heights)))
+        return Angle(cosine, of_u, of_v, _scatter(whitened))
 
     def reverted_share(self, older: str, parent: str, child: str) -> float | None:
         """Of the vector values that `parent` changed, how many are exactly `older`'s in `child`.
@@ -139,31 +143,33 @@ def _typical(values: Doubles) -> float:
     return float(np.median(positive)) if positive.size else 0.0
 
 
-def _scatter(cosines: Doubles, heights: Doubles) -> float:
-    """From the range between the deciles, which is 2.56 standard deviations of a normal law."""
-    whitened = heights >= WHITENED_ROWS
-    if np.count_nonzero(whitened) < SCATTER_MATRICES:
-        return 0.0
-    low, high = np.quantile(cosines[whitened], [0.1, 0.9])
-    noise = np.mean(1 / (BINS * (heights[whitened] - 2 * BINS)))
+def _scatter(whitened: list[tuple[float, int]]) -> float | None:
+    """Of cosines with their row counts. The deciles of a normal law are 2.56 deviations apart."""
+    if len(whitened) < SCATTER_MATRICES:
+        return None
+    cosines, rows = np.array(whitened).T
+    low, high = np.quantile(cosines, [0.1, 0.9])
+    noise = np.mean(1 / (BINS * (rows - 2 * BINS)))
     return math.sqrt(max(((high - low) / 2.56) ** 2 - noise, 0))
 
 
-def _whitened_products(u: Doubles, v: Doubles) -> tuple[float, float, float]:
+def _whitened_products(u: Doubles, v: Doubles) -> tuple[float, float, float] | None:
     """u·u, u·v and v·v, without the few directions in which any training on like data moves.
 
     Those directions show in all 16 bins alike. So each bin of u and of v is first regressed on the
     other 30, and the residuals are multiplied: a partial covariance, from the precision matrix.
     """
     if len(u) < WHITENED_ROWS or not (u.any() and v.any()):
-        return float(np.vdot(u, u)), float(np.vdot(u, v)), float(np.vdot(v, v))
+        return None
     both = np.hstack([u, v])
     gram = both.T @ both
     precision = np.linalg.inv(gram + np.diag(1e-9 * np.diag(gram) + 1e-30))
     own, cross = np.diag(precision), np.diag(precision, BINS)
     determinants = own[:BINS] * own[BINS:] - cross**2
     uu, uv, vv = (np.array([own[BINS:], -cross, own[:BINS]]) / determinants).sum(axis=1).tolist()
-    return uu, uv, vv
+    # A LoRA's change lies wholly in such directions, and only rounding would be left of it.
+    left = min(uu / np.vdot(u, u), vv / np.vdot(v, v))
+    return (uu, uv, vv) if left > LEAST_LEFT else None
 
 
 def _layout(model: Fingerprint) -> tuple[int, int] | None:

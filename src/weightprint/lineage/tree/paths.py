@@ -1,0 +1,76 @@
+"""What the distances and angles among a few members of a family say of their paths."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from weightprint.lineage import thresholds as th
+from weightprint.results import Pair
+
+from .geometry import FamilySample
+
+PairOf = Callable[[str, str], Pair]
+"""The pair of two models, the first as `a`."""
+
+
+class Paths:
+    """Most questions are about three models, in the order in which one may have led to the next."""
+
+    def __init__(self, sample: FamilySample, pair: PairOf) -> None:
+        self.sample, self.pair = sample, pair
+        self.angle = cache(sample.angle)
+        self.distances = sample.distances()
+        self.place = {name: number for number, name in enumerate(sample.names)}
+
+    def distance(self, one: str, other: str) -> float:
+        """Squared."""
+        return float(self.distances[self.place[one], self.place[other]])
+
+    def step(self, first: str, middle: str, last: str) -> float:
+        """The length of the second step, as a multiple of the first."""
+        return math.sqrt(self.distance(middle, last) / (self.distance(first, middle) or math.nan))
+
+    def is_in_reach(self, first: str, middle: str, last: str) -> bool:
+        """Whether the first step is long enough to be found in the last model."""
+        return self.distance(first, last) < th.LONGEST_REACH**2 * self.distance(first, middle)
+
+    def holds_all(self, first: str, middle: str, last: str) -> bool:
+        """Whether the last model holds the whole of the first step."""
+        step = self.step(first, middle, last)
+        lacking = min(th.LEAST_MISSING + th.COSINE_ERROR * step, th.MISSING_SHARE)
+        if not self.pair(middle, last).fork:  # Two ways of pruning remove much the same.
+            lacking = th.ORTHOGONAL
+        return self.angle(first, middle, last).along_first <= lacking
+
+    def holds_part(self, first: str, middle: str, last: str) -> bool:
+        """Whether it holds more of that step than training on the same data would give it."""
+        angle = self.angle(middle, first, last)
+        chance = th.COSINE_ERROR * self.step(middle, first, last)
+        return angle.cosine > th.SHARED_TRUNK or angle.along_first > th.MISSING_SHARE + chance
+
+    def goes_on(self, first: str, middle: str, last: str) -> bool:
+        """Whether the second step keeps to the course of the first, as in one run."""
+        three = first, middle, last
+        return self.angle(*three).along_first < -th.RUN_SHARE and self.is_in_reach(*three)
+
+    def is_rerun(self, first: str, middle: str, last: str) -> bool:
+        """Whether `last` may repeat the run that made `middle`, with its seed and a higher rate.
+
+        It then holds that change too: stretched, or more in some matrices and less in others.
+        """
+        angle, step = self.angle(first, middle, last), self.step(first, middle, last)
+        if angle.along_first < -th.RERUN_SHARE:
+            is_even = angle.scatter is not None and angle.scatter < th.EVEN_SCATTER
+            return not is_even or angle.cosine < th.RERUN_COSINE
+        return (angle.scatter or 0) * min(step, 1) > th.RERUN_SCATTER
+
+    def widest_first(self, centre: str, end: str, others: list[str]) -> list[str]:
+        """By their angle with `end` at `centre`, from the law of cosines alone."""
+        reach, own = self.distances[self.place[centre]], self.place[end]
+        places = [self.place[other] for other in others]
+        with np.errstate(all="ignore"):
+            products = reach[own] + reach[places] - self.distances[own, places]
+            order = np.argsort(products / np.sqrt(reach[places]), kind="stable")
+        return [others[i] for i in order]
