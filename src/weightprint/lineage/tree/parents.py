@@ -4,9 +4,9 @@ The members are added by depth. Each goes below the nearest model whose own last
 whole, and else below the root.
 """
 
-from statistics import median
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import median
 
 from weightprint.grouping import DisjointSets, grouped
 from weightprint.lineage import rules
