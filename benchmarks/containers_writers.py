@@ -6,6 +6,7 @@ Each case is a folder with the file under test, and the same weights as safetens
 """
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -182,7 +183,7 @@ def write_rank(rank, work):
 def write_onnx(work):
     import onnx
     import torch
-    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.quantization import QuantType, quantize_dynamic
 
     net, example = network(), (torch.randn(2, 5, 48),)
     state = net.state_dict()
@@ -205,7 +206,12 @@ def write_onnx(work):
         )
     del model.graph.initializer[:]
     onnx.save(model, new_case(work, "ONNX, Constant nodes with float_data", state, "m.onnx"))
-    quantize_dynamic(exported, new_case(work, "ONNX, INT8", state, "m.onnx", "quantized"))
+    for kind, per_channel in itertools.product((QuantType.QInt8, QuantType.QUInt8), (False, True)):
+        name = f"ONNX, {kind.name}, a scale for {'each channel' if per_channel else 'the whole'}"
+        has_listed_zeros = per_channel and kind == QuantType.QUInt8
+        outcome = "not decoded" if has_listed_zeros else "quantized copy"
+        path = new_case(work, name, state, "m.onnx", outcome)
+        quantize_dynamic(exported, path, per_channel=per_channel, weight_type=kind)
 
 
 def write(work):
@@ -235,6 +241,11 @@ def outcome_of(folder, file, outcome, settings):
             model, base=expected, expect="identical", exact=True, settings=settings
         )
         return "identical" if gate.ok else str(gate)
+    if outcome == "quantized copy":
+        gate = weightprint.verify(
+            model, base=expected, expect="quantized", exact=True, settings=settings
+        )
+        return outcome if gate.ok else str(gate)
     if outcome == "drift 0":
         drift = weightprint.compare(expected, model, settings=settings).drift
         return f"drift {round(drift, 4):g}"
@@ -252,7 +263,8 @@ def check(work):
         case = json.loads(path.read_text())
         found = outcome_of(path.parent, **case, settings=Settings(home=path.parent / "home"))
         is_right = found == case["outcome"] or (
-            case["outcome"] not in ("identical", "drift 0") and case["outcome"] in found
+            case["outcome"] not in ("identical", "quantized copy", "drift 0")
+            and case["outcome"] in found
         )
         wrong += not is_right
         print(f"| {path.parent.name} | {found[:600]} | {'right' if is_right else 'WRONG'} |")

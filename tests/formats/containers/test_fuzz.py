@@ -34,6 +34,12 @@ def samples():
         onnx.node("If", ["x"], "z", attribute=onnx.field(6, onnx.graph([onnx.tensor("i", w[0])]))),
     ]
     tensors = [onnx.tensor("val_1", w[:2, :2]), onnx.tensor("e", w, location="data", offset=0)]
+    nodes.append(onnx.node("MatMulInteger", ["x", "val_2_quantized"], "q"))
+    tensors += [
+        onnx.tensor("val_2_quantized", w[:2, :3].astype("i1")),
+        onnx.tensor("val_2_scale", w[0, :3], 4),
+        onnx.tensor("val_2_zero_point", np.zeros(3, "i1"), 5),
+    ]
     return state, [
         {"m.pt": pytorch.zipped(state)},
         {"m.pt": pytorch.legacy(state)},

@@ -4,7 +4,7 @@ import pytest
 
 import weightprint
 from tests.support.checkpoints import assert_same, logical_values, names_in, plan
-from tests.support.onnx import field, graph, model, node, tensor
+from tests.support.onnx import TYPES, field, graph, model, node, tensor, varint
 from weightprint.errors import FormatError
 from weightprint.settings import Settings
 from weightprint.sources.memory import MemoryFile
@@ -62,7 +62,7 @@ def test_bad_external_data_is_refused(external, cause):
 
 
 @pytest.mark.parametrize("kind", [np.int8, np.uint8, ml_dtypes.float8_e4m3fn])
-def test_quantized_weights_are_unread(kind):
+def test_other_quantized_weights_are_unread(kind):
     tensors = [
         tensor("w_quantized", abs(W).astype(kind)),
         tensor("w_scale", W[0]),
@@ -75,6 +75,24 @@ def test_quantized_weights_are_unread(kind):
         "w_quantized": 48,
         "w_scale": 0,
     }
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "zero", "scales", "operator"),
+    [("u1", 131, 1, "Gather"), ("i1", -3, 8, "MatMulInteger"), ("i1", 0, 6, "DequantizeLinear")],
+)
+def test_eight_bit_weights_are_decoded(kind, zero, scales, operator, is_listed):
+    codes, scale = (W * 20 + zero).astype(kind), np.arange(1, scales + 1, dtype="f4") / 8
+    zeros = tensor("val_1_zero_point", np.full(scales, zero, kind))
+    if is_listed:
+        head = field(1, scales) + field(2, TYPES[codes.dtype.name]) + field(8, "val_1_zero_point")
+        zeros = head + field(5, varint(zero % 2**64) * scales)
+    tensors = [tensor("val_1_quantized", codes), tensor("val_1_scale", scale, 4), zeros]
+    content = model(tensors, [node(operator, ["x", "val_1_quantized"], "y")])
+    expected = (codes.astype("f4") - zero) * (scale[:, None] if scales == 6 else scale)
+    expected = expected.T if operator == "MatMulInteger" else expected
+    assert_same(logical_values({"model.onnx": content}), {"val_1": expected})
 
 
 def test_the_header_is_read_without_the_weights(monkeypatch):
@@ -100,3 +118,7 @@ def test_an_export_on_the_hub_has_its_sources_weights(tmp_path):
     source, export = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
     pair = weightprint.compare(source, export, settings=Settings(home=tmp_path))
     assert (pair.verdict, pair.drift, pair.added) == ("related", 0, ())
+    quantized = f"hf://{export}/onnx/model_quantized.onnx"
+    assert (
+        weightprint.compare(export, quantized, settings=Settings(home=tmp_path)).kind == "quantized"
+    )

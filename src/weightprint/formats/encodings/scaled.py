@@ -1,7 +1,8 @@
 """Rows of codes times a table of scales: FP8, I8, compressed-tensors, MXFP4 and NVFP4.
 
 The spans are the codes and the scales, then those of `zeros`, `groups` and `global` that the
-encoding's options name. One scale serves `block_rows` × `block_columns` values.
+encoding's options name. One scale serves `block_rows` × `block_columns` values. Without `zeros`,
+the option `zero` is the zero point of all.
 
 Three more options describe a writer's own layout: `codes` (see `ScaledDecoder.stored_levels`),
 `tiled` (the scales lie in cuBLAS's tiles) and `rotation` (each run of that many columns was
@@ -90,6 +91,8 @@ class ScaledDecoder(GridDecoder):
 
     def strides(self, matrix: Matrix) -> list[Stride]:
         strides = [Stride(matrix.columns, matrix.spans[0].length // matrix.rows)]
+        if matrix.encoding.options.get("codes") == "column-major":
+            strides = [Stride(matrix.size, matrix.spans[0].length)]
         if len(matrix.spans) > 1:
             options = matrix.encoding.options
             block_rows = TILE_ROWS if "tiled" in options else int(options["block_rows"])
@@ -107,6 +110,9 @@ class ScaledDecoder(GridDecoder):
 
     def stored_levels(self, window: Window) -> Floats:
         rows, columns = window.shape
+        if window.matrix.encoding.options.get("codes") == "column-major":  # A byte each, all here.
+            turned = window.part(0).reshape(columns, -1)[:, window.start : window.stop].T
+            return self.read_levels(np.ascontiguousarray(turned))
         codes = window.part(0).reshape(rows, -1)
         match window.matrix.encoding.options.get("codes"):
             case "bytes":  # A narrow integer in each.
@@ -152,7 +158,7 @@ class ScaledDecoder(GridDecoder):
             scales = scales / overall if options["global_divides"] else scales * overall
         scales = scales[bands - bands[0]][:, runs, None]
         if "zeros" not in extra:
-            return scales, 0
+            return scales, float(options.get("zero", 0))
         zeros = extra["zeros"].reshape(-1, width)
         if options["zeros_packed"]:
             bits = int(self.bits)
@@ -203,6 +209,7 @@ SCALED: dict[str, Decoder] = {
     "I8": ScaledDecoder(
         8, integers(-128, 127), lambda rows: rows.view(np.int8).astype(np.float32), clipping=0.5
     ),
+    "U8": ScaledDecoder(8, integers(0, 255), lambda rows: rows.astype(np.float32), clipping=0.5),
     **{
         f"INT{bits}": ScaledDecoder(
             bits,

@@ -1,9 +1,10 @@
 """ONNX models: their initializers and constants, read without the onnx package."""
 
 import re
+from dataclasses import replace
 
 from weightprint.errors import FormatError, SourceNotFoundError
-from weightprint.formats.containers.base import Container
+from weightprint.formats.containers.base import Config, Container, Tensors, Weights
 from weightprint.formats.limits import truncated
 from weightprint.formats.model import Header
 from weightprint.sources.base import File, Source
@@ -26,6 +27,16 @@ class Onnx(Container):
         from .initializers import read_initializers
 
         return await read_initializers(file, name)
+
+    async def read_weights(self, source: Source, tensors: Tensors, config: Config) -> Weights:
+        from .quantized import read_quantized
+
+        matrices, skipped, used = await read_quantized(source, tensors)
+        rest = {name: tensor for name, tensor in tensors.items() if name not in used}
+        # The quantization that a config describes is that of the model before its export.
+        config = {key: value for key, value in config.items() if key != "quantization_config"}
+        plain = await super().read_weights(source, rest, config)
+        return replace(plain, matrices=matrices + plain.matrices, skipped=skipped + plain.skipped)
 
     async def read_linked(self, source: Source, file: File, name: str, start: bytes) -> Header:
         header = await self.read_header(file, name, start)

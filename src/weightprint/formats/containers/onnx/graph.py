@@ -18,7 +18,7 @@ class Tensor:
     shape: list[int] = field(default_factory=list)
     raw: Field | None = None
     listed: Field | None = None
-    """The last entry of `float_data` or `double_data`. Packed, it is laid out as raw data is."""
+    """`float_data` or `double_data`, which are laid out as raw data is, or else `int32_data`."""
     is_external: bool = False
     external: dict[str, str] = field(default_factory=dict)
     is_constant: bool = False
@@ -113,7 +113,7 @@ class Graph:
         return [*tensors, floats] if is_weight else tensors
 
     async def _tensor(self, message: Field) -> Tensor:
-        wire, tensor, lists = self.wire, Tensor(), dict[int, Field]()
+        wire, tensor, lists = self.wire, Tensor(), dict[int, Field | None]()
         async for entry in wire.fields(message):
             if entry.number == 1:
                 await self._extend(tensor.shape, entry)
@@ -123,14 +123,14 @@ class Graph:
                 tensor.name = await wire.text(entry)
             elif entry.number == 9 and entry.kind == BYTES:
                 tensor.raw = entry
-            elif entry.number in (4, 10):
-                lists[entry.number] = entry
+            elif entry.number in (4, 5, 10):
+                lists[entry.number] = None if entry.number in lists else entry
             elif entry.number == 13:
                 pair = {part.number: await wire.text(part) async for part in wire.fields(entry)}
                 tensor.external[pair.get(1, "")] = pair.get(2, "")
             elif entry.number == 14 and entry.kind == VARINT:
                 tensor.is_external = entry.value == 1
-        tensor.listed = lists.get({FLOAT: 4, DOUBLE: 10}.get(tensor.data_type, 0))
+        tensor.listed = lists.get({FLOAT: 4, DOUBLE: 10}.get(tensor.data_type, 5))
         return tensor
 
     async def _sparse(self, message: Field) -> Tensor:

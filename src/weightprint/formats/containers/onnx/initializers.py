@@ -13,6 +13,7 @@ from weightprint.formats.model import Header, Skipped, Span, StoredTensor
 from weightprint.sources.base import File
 
 from .graph import Graph, Node, Tensor
+from .quantized import CODES, NOT_DECODED, PARTS, VARINTS
 from .wire import Wire
 
 FLOATS = {1: "F32", 10: "F16", 11: "F64", 16: "BF16"}
@@ -42,9 +43,16 @@ async def read_initializers(file: File, name: str) -> Header:
         if not tensor.is_constant or (tensor.size > 1 and tensor.data_type not in (7, 9))
     ]
     taken, uses = {tensor.name for tensor in tensors}, Counter[str]()
-    stored, skipped = [], []
+    stored, skipped = list[StoredTensor](), []
     is_quantized = any(_QUANTIZED_OPERATOR.search(node.operator) for node in graph.nodes)
-    for tensor in tensors:
+    counts = Counter(tensor.name for tensor in tensors)
+    named = {tensor.name: tensor for tensor in tensors if counts[tensor.name] == 1}
+    for stem in [key.removesuffix("_quantized") for key in named if key.endswith("_quantized")]:
+        group = [named.get(stem + ending) for ending in ("_quantized", *PARTS)]
+        if found_parts := _quantized(file.location, name, stem, group, readers, taken):
+            stored += found_parts
+            counts.subtract(part.name for part in group if part)
+    for tensor in (tensor for tensor in tensors if counts[tensor.name]):
         uses[tensor.name] += 1  # Subgraphs and functions have names of their own.
         own = tensor.name if uses[tensor.name] == 1 else f"{tensor.name}#{uses[tensor.name]}"
         found = _stored(file.location, name, own, tensor)
@@ -53,7 +61,7 @@ async def read_initializers(file: File, name: str) -> Header:
         elif isinstance(found, Skipped):
             skipped.append(found)
         elif found.dtype in ("I32", "U32") and _is_codes(tensor, readers):
-            skipped.append(Skipped(own, "quantized ONNX weights are not decoded", tensor.size))
+            skipped.append(Skipped(own, NOT_DECODED, tensor.size))
         elif not _GENERATED_NAME.fullmatch(tensor.name):
             stored.append(found)
         elif tensor.size == 1:
@@ -72,20 +80,63 @@ def _is_codes(tensor: Tensor, readers: Readers) -> bool:
     return any(_QUANTIZED_OPERATOR.search(node.operator) for node, _ in nodes)
 
 
-def _stored(location: str, file: str, name: str, tensor: Tensor) -> StoredTensor | Skipped:
-    dtype = FLOATS.get(tensor.data_type) or BUFFERS.get(tensor.data_type)
+def _quantized(
+    location: str,
+    file: str,
+    name: str,
+    group: list[Tensor | None],
+    readers: Readers,
+    taken: set[str],
+) -> list[StoredTensor]:
+    """Codes, scales and zero points as `quantized` expects them. Nothing if they do not fit."""
+    codes, scale, zeros = group
+    if not (codes and scale and zeros and scale.size and scale.size == zeros.size):
+        return []
+    dtype, uses = CODES.get(codes.data_type), readers.get(codes.name, [])
+    if not dtype or zeros.data_type != codes.data_type or scale.data_type not in FLOATS:
+        return []
+    is_matrix = len(codes.shape) in (2, 4) and min(codes.shape[:2]) > 1 and codes.size
+    if not is_matrix or len(scale.shape) > 1 or not uses:
+        return []
+    node, place = uses[0]
+    is_product = (node.operator, place) in (("MatMulInteger", 1), ("QLinearMatMul", 3))
+    axes = [axis for axis, length in enumerate(codes.shape) if length == scale.size]
+    by_column = len(codes.shape) == 2 and (axes == [1] or (is_product and 1 in axes))
+    if not (scale.size == 1 or by_column or (axes == [0] and not is_product)):
+        return []
+    values, scales = _stored(location, file, name, codes, dtype), _stored(location, file, "", scale)
+    points = _stored(location, file, "", zeros, dtype)
+    if isinstance(points, Skipped) and zeros.listed and 0 < zeros.listed.length // zeros.size <= 10:
+        points = StoredTensor(
+            "", VARINTS, (zeros.size,), Span(file, zeros.listed.value, zeros.listed.length)
+        )
+    if isinstance(values, Skipped) or isinstance(scales, Skipped) or isinstance(points, Skipped):
+        return []
+    if is_product and _GENERATED_NAME.fullmatch(name):
+        product = replace(node, operator="MatMul")
+        values = _as_exported_from(values, [(product, 1)], readers, taken)
+    elif by_column:
+        values = replace(values, shape=values.shape[::-1], strides=(1, scale.size))
+    parts = zip(PARTS, (scales, points), strict=True)
+    return [values, *(replace(part, name=values.name + end) for end, part in parts)]
+
+
+def _stored(
+    location: str, file: str, name: str, tensor: Tensor, dtype: str | None = None
+) -> StoredTensor | Skipped:
+    dtype = dtype or FLOATS.get(tensor.data_type) or BUFFERS.get(tensor.data_type)
     if tensor.is_sparse:
         return Skipped(name, "a sparse tensor", tensor.size)
     if tensor.data_type == STRING:
         return Skipped(name, "text, not a weight")
     if not dtype:
-        return Skipped(name, "quantized ONNX weights are not decoded", tensor.size)
+        return Skipped(name, NOT_DECODED, tensor.size)
     length = tensor.size * DTYPE_BITS[dtype] // 8
     if tensor.is_external:
         span = _external(location, file, tensor, length)
     elif tensor.raw:
         span = Span(file, tensor.raw.value, tensor.raw.length)
-    elif tensor.listed and tensor.listed.length == length:
+    elif dtype in ("F32", "F64") and tensor.listed and tensor.listed.length == length:
         span = Span(file, tensor.listed.value, length)
     elif tensor.data_type in BUFFERS:
         return Skipped(name, "integer buffer, not a weight")
