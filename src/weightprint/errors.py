@@ -5,6 +5,7 @@
     │   └── MissingExtraError
     ├── SourceError
     │   ├── SourceNotFoundError
+    │   │   └── SourceHiddenError
     │   ├── AccessDeniedError
     │   ├── SourceChangedError
     │   └── TransientSourceError
@@ -46,6 +47,10 @@ class SourceError(WeightprintError):
 
 class SourceNotFoundError(SourceError):
     """No such file, folder, object, repository or revision."""
+
+
+class SourceHiddenError(SourceNotFoundError):
+    """The source is either gone or private: its server will not tell a stranger which."""
 
 
 class AccessDeniedError(SourceError):

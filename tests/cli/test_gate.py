@@ -20,7 +20,7 @@ from weightprint import cli
 BASE = llama(layers=1, neurons=96, vocabulary=128)
 NAMELESS = {f"t{place}": tensor for place, tensor in enumerate(BASE.values())}
 UP = "model.layers.0.mlp.up_proj.weight"
-CHANGES = ["value", "swap", "transpose", "drop", "empty", "add", "adapter"]
+CHANGES = ["value", "swap", "transpose", "drop", "empty", "add", "rename", "adapter"]
 
 
 @pytest.fixture
@@ -61,6 +61,8 @@ def changed(folder, tensors, change, rng):
         del tensors[name]
     elif change == "empty":
         tensors[name] = tensor.ravel()[:0]
+    elif change == "rename":
+        tensors[str(rng.choice([f"{name}_old", f"_orig_mod.{name}"]))] = tensors.pop(name)
     elif change == "add":
         tensors["extra"] = tensor if rng.integers(2) else tuned({name: tensor}, 1)[name]
     save(folder, tensors, shards=rng.integers(1, 3))
@@ -68,12 +70,12 @@ def changed(folder, tensors, change, rng):
 
 
 @pytest.mark.parametrize("tensors", [BASE, NAMELESS], ids=["known", "meaningless"])
-@pytest.mark.parametrize("seed", range(len(CHANGES) + 3))
+@pytest.mark.parametrize("seed", range(2 * len(CHANGES)))
 def test_no_random_change_is_identical(tmp_path, seed, tensors):
     base, change = save(tmp_path / "base", tensors), CHANGES[seed % len(CHANGES)]
     copy = changed(tmp_path / "copy", tensors, change, np.random.default_rng(seed))
-    for exact in (False, True):
-        assert not weightprint.verify(copy, base=base, expect="identical", exact=exact).ok, change
+    exact = seed >= len(CHANGES)  # Each change is drawn once with it, and once without.
+    assert not weightprint.verify(copy, base=base, expect="identical", exact=exact).ok, change
 
 
 @pytest.mark.parametrize("tensors", [BASE, NAMELESS], ids=["known", "meaningless"])

@@ -9,6 +9,7 @@ import pytest
 import weightprint
 from tests.support import command
 from tests.support.command import document, refusal
+from tests.support.edits import merged, with_more_tokens
 from tests.support.models import llama, save, tuned
 from tests.support.servers import HubServer
 
@@ -89,6 +90,77 @@ def test_a_denied_model_that_came_later_is_no_ancestor():
     assert "denied_bases" not in broken(
         save(Path("child"), child), "./base", denied_bases=["./rounded"]
     )
+
+
+DEEP = llama(layers=2, dtype=np.float32)
+DENIED, OWN = tuned(DEEP, seed=5), tuned(DEEP, seed=6)
+SPLICED = OWN | {name: tensor for name, tensor in DENIED.items() if ".1." in name}
+UP, EMBEDDING = "model.layers.0.mlp.up_proj.weight", "model.embed_tokens.weight"
+GATE, QUERY = UP.replace("up_", "gate_"), "model.layers.0.self_attn.q_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("tensors", "rules"),
+    [
+        (OWN, []),
+        (DENIED | {EMBEDDING: DEEP[EMBEDDING]}, ["denied_bases"]),
+        (merged([OWN, DENIED], [0.5, 0.5]), ["denied_bases"]),
+        (OWN | {UP: DENIED[UP]}, ["denied_bases"]),
+        (tuned(SPLICED, 0.01, seed=7), ["denied_bases"]),
+    ],
+    ids=["sibling", "embeddings reset", "soup", "one matrix", "spliced and tuned"],
+)
+def test_a_model_made_of_a_denied_one_is_denied(tensors, rules):
+    save(Path("base"), DEEP)
+    save(Path("denied"), DENIED)
+    assert broken(save(Path("child"), tensors), "./base", denied_bases=["./denied"]) == rules
+
+
+def test_siblings_may_share_the_cast_of_what_neither_trained():
+    save(Path("base"), DEEP)
+    for name, tune in (("denied", DENIED), ("child", OWN)):
+        tensors = DEEP | {n: t for n, t in tune.items() if "_proj" in n}
+        save(Path(name), {n: t.astype(BASE[UP].dtype) for n, t in tensors.items()})
+    assert broken("./child", "./base", denied_bases=["./denied"]) == []
+
+
+def test_an_adapter_beside_the_weights_may_be_a_denied_one():
+    (save(Path("child"), tuned(BASE)) / "adapter_config.json").write_text("{}")
+    save(Path("other"), llama(7, layers=1))
+    assert broken("./child", "./base", denied_bases=["./other"]) == ["denied_bases"]
+
+
+def respelled(*swaps):
+    names = {old: new for pair in swaps for old, new in (pair, pair[::-1])}
+    pattern = "|".join(map(re.escape, names))
+    return {re.sub(pattern, lambda found: names[found[0]], n): t for n, t in DEEP.items()}
+
+
+WRECKS = {
+    "swapped": respelled((UP, GATE)),
+    "layers swapped": respelled((".0.", ".1.")),
+    "layer renumbered": respelled((".1.", ".9.")),
+    "negated": DEEP | {UP: -DEEP[UP]},
+    "transposed": DEEP | {QUERY: DEEP[QUERY].T},
+    "layer dropped": {name: tensor for name, tensor in DEEP.items() if ".1." not in name},
+    "matrix dropped": {name: tensor for name, tensor in DEEP.items() if name != UP},
+    "cut": DEEP | {UP: DEEP[UP][:96]},
+    "replaced": DEEP | {UP: llama(7, layers=1, neurons=100)[UP]},
+}
+
+
+@pytest.mark.parametrize("wreck", WRECKS)
+def test_a_wrecked_model_has_no_drift_to_measure(wreck):
+    save(Path("base"), DEEP)
+    assert "max_drift" in broken(save(Path("child"), WRECKS[wreck]), "./base", max_drift=9)
+
+
+def test_a_new_head_and_more_tokens_leave_a_drift_to_measure():
+    rng = np.random.default_rng(0)
+    save(Path("base"), DEEP | {"classifier.weight": rng.normal(size=(2, 64))})
+    head = {"classifier.weight": rng.normal(size=(5, 64)), "pooler.dense.bias": np.ones(64)}
+    child = save(Path("child"), with_more_tokens(OWN, 8) | head)
+    assert broken(child, "./base", max_drift=0.1) == []
 
 
 def test_naming_a_sibling_does_not_make_it_an_allowed_base():

@@ -197,6 +197,9 @@ STRAIGHT = -0.6
 """With a lower cosine, the model is an average of the two, trained a little or not at all."""
 SHARED_TRUNK = 0.3
 """Siblings trained on the same data reach a cosine of 0.2. More suggests a missing parent."""
+BORROWED_PART, BORROWED_Z = 0.4, 3
+"""The same for one layer or projection, where such siblings reached 0.2 as well, and the standard
+errors by which a cosine must pass either limit."""
 REVERTED_SHARE, REVERTED_OF = 0.1, 50
 """A child has its grandparent's exact value in under this share of at least this many places where
 its parent is three rounding steps from it. DARE and TIES drop changes, and so have far more."""

@@ -14,6 +14,7 @@ from weightprint.store.records import CatalogueEntry
 LEGACY_OWNERS = (
     "albert|almanach|distilbert|facebookai|google-bert|google-t5|openai-community|transfo-xl|xlnet"
 )
+_HUB_URL = re.compile(r"\s*(?:hf://|https://(?:huggingface|hf)\.co/)", re.IGNORECASE)
 _DECORATION = re.compile(
     rf"^(?:hf://|https://(?:huggingface|hf)\.co/)?(?:(?:{LEGACY_OWNERS})/)?|/+$"
 )
@@ -24,6 +25,7 @@ class NameResolver:
 
     def __init__(self, entries: Collection[CatalogueEntry]) -> None:
         self._names: dict[str, list[str]] = defaultdict(list)
+        self._on_hub = {entry.name: _hub_ids(entry) for entry in entries}
         for entry in entries:
             for spelling in {_plain(entry.name), _plain(entry.source)}:
                 self._names[spelling].append(entry.name)
@@ -34,8 +36,15 @@ class NameResolver:
 
     def find(self, claimed: str, claimant: str) -> str | None:
         """By name or by source, in any case. A model is not its own parent."""
+        if is_hub_url(claimed) and (exact := self.find_on_hub(claimed, claimant)):
+            return exact
         names = [name for name in self._names.get(_plain(claimed), ()) if name != claimant]
         return claimed if claimed in names else next(iter(names), None)
+
+    def find_on_hub(self, claimed: str, claimant: str) -> str | None:
+        """A model that was read from this very repository, whatever its name."""
+        names = (name for name in self._names.get(_plain(claimed), ()) if name != claimant)
+        return next((name for name in names if _hub_id(claimed) in self._on_hub[name]), None)
 
     def guess(self, claimed: str, claimant: str) -> str | None:
         """A model named as a clone of the repository would be: `name` for `owner/name`."""
@@ -75,6 +84,18 @@ def run_steps(models: Mapping[str, Model]) -> Iterator[tuple[str, str]]:
         )
         for earlier, later in pairwise(grouped(distinct, lambda entry: entry[1]).values()):
             yield from ((earlier[0][2], label) for *_, label in later)
+
+
+def is_hub_url(name: str) -> bool:
+    return bool(_HUB_URL.match(name))
+
+
+def _hub_id(url: str) -> str:
+    return _HUB_URL.sub("", url).strip().rstrip("/").lower()
+
+
+def _hub_ids(entry: CatalogueEntry) -> set[str]:
+    return {_hub_id(url) for url in (entry.source, *entry.aliases) if is_hub_url(url)}
 
 
 def _plain(name: str) -> str:

@@ -1,9 +1,15 @@
 """What every source of bytes offers. OS and HTTP errors stop here, as `SourceError`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import PureWindowsPath
 
+from anyio.to_thread import run_sync
+
 from weightprint.errors import FormatError, SourceChangedError
+
+# Enough to hide a request's latency, and little memory even when every shard is hashed at once.
+FED_BYTES = 4 << 20
 
 
 class File(ABC):
@@ -33,6 +39,22 @@ class File(ABC):
         if length:
             await self.read_into(offset, memoryview(buffer))
         return buffer
+
+    async def feed(
+        self,
+        consume: Callable[[memoryview], object],
+        offset: int = 0,
+        length: int | None = None,
+        on_bytes: Callable[[int], object] = int,
+    ) -> None:
+        """Pass a range, by default all of the file, piece by piece to a hash on a worker thread."""
+        length = self.size - offset if length is None else length
+        buffer = memoryview(bytearray(min(FED_BYTES, length)))
+        for start in range(0, length, FED_BYTES):
+            piece = buffer[: length - start]
+            await self.read_into(offset + start, piece)
+            await run_sync(consume, piece)
+            on_bytes(len(piece))
 
     @abstractmethod
     async def ensure_unchanged(self) -> None:

@@ -110,7 +110,7 @@ class FamilySample:
         ):
             u, v = (lines.sketches.astype(np.float64) - centre.sketches for lines in (start, end))
             plain = float(np.vdot(u, u)), float(np.vdot(u, v)), float(np.vdot(v, v))
-            uu, uv, vv = (products := _whitened_products(u, v)) or plain
+            uu, uv, vv = (products := whitened_products(u, v)) or plain
             # Checkpoints that were rounded apart share their middle one's rounding error.
             rounding = float(squared(centre.noise).sum())
             uv -= min(max(uv, 0), rounding, MOST_ROUNDING * uu, MOST_ROUNDING * vv)
@@ -153,7 +153,7 @@ def _scatter(whitened: list[tuple[float, int]]) -> float | None:
     return math.sqrt(max(((high - low) / 2.56) ** 2 - noise, 0))
 
 
-def _whitened_products(u: Doubles, v: Doubles) -> tuple[float, float, float] | None:
+def whitened_products(u: Doubles, v: Doubles) -> tuple[float, float, float] | None:
     """u·u, u·v and v·v, without the few directions in which any training on like data moves.
 
     Those directions show in all 16 bins alike. So each bin of u and of v is first regressed on the

@@ -17,10 +17,6 @@ from .types import ShardPlan, ShardRef, ShardResult, Stamp
 
 OnBytes = Callable[[int], object]
 
-# Bytes read at a time for a SHA-256: enough to hide a request's latency, and little memory even
-# when every shard is hashed at once.
-HASHED_BYTES = 4 << 20
-
 
 def ignore_bytes(_: int) -> None:
     """The `OnBytes` of a caller that shows no progress."""
@@ -116,11 +112,6 @@ def _stored_sha256(store: Store, path: str) -> str | None:
 
 async def _sha256(source: Source, stamp: Stamp, on_bytes: OnBytes) -> str:
     file, digest = await stamp.reopen(source), hashlib.sha256()
-    buffer = memoryview(bytearray(HASHED_BYTES))
-    for offset in range(0, file.size, HASHED_BYTES):
-        piece = buffer[: file.size - offset]
-        await file.read_into(offset, piece)
-        await run_sync(digest.update, piece)
-        on_bytes(len(piece))
+    await file.feed(digest.update, on_bytes=on_bytes)
     await file.ensure_unchanged()
     return digest.hexdigest()

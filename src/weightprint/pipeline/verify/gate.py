@@ -1,6 +1,6 @@
 """The gate: hold a model against the parent that it claims, and say whether it passes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import get_args
 
@@ -9,13 +9,14 @@ from weightprint.lineage.assertion import Assertion
 from weightprint.pipeline.family import TracedFamily
 from weightprint.pipeline.lineage import compare_models
 from weightprint.pipeline.session import Session, wait_for
-from weightprint.results import Failure, Kind, Pair, Verification
+from weightprint.results import Failure, Kind, Pair, SideFileChange, Verification
 
 from .ancestry import NamedBases, ancestry_failures
-from .contents import loading_differences, side_file_changes
 from .exact import check_exactly
 from .policy import Policy
 from .rules import pair_failures
+from .sameness import loading_differences
+from .side_files import side_file_changes
 from .subjects import Subject, Subjects
 
 COPIES = ("identical", "quantized")
@@ -32,21 +33,39 @@ def verify(
     """Without `base`, every parent on the card must pass. The pair is the first that does not."""
     if expect not in (None, *get_args(Kind)):
         raise UsageError(f"Expect one of {', '.join(get_args(Kind))}, not {expect!r}.")
-    policy, subjects = policy or Policy(), Subjects(session)
-    child = subjects.read(model)
+    subjects = Subjects(session)
+    try:
+        return _judge(subjects, subjects.read(model), base, expect, exact, policy)
+    except UsageError:
+        subjects.confirm_standing()  # A name may be unknown because it was just removed.
+        raise
+
+
+def _judge(
+    subjects: Subjects,
+    child: Subject,
+    base: str | None,
+    expect: str | None,
+    exact: bool,
+    given: Policy | None,
+) -> Verification:
+    session, policy = subjects.session, given or Policy()
     card = session.store.version(child.name).model
     if base is None and not card.claimed_parents:
         raise UsageError(
             f"{card.name} names no base_model in its card. Give its parent with --base."
         )
-    claimed = (subjects.catalogued(name, card.name) or name for name in card.claimed_parents)
-    parents = [subjects.read(parent) for parent in (claimed if base is None else [base])]
+    claimed = (subjects.read_parent(name, card.name) for name in card.claimed_parents)
+    parents = list(claimed) if base is None else [subjects.read(base)]
     # The policy's bases are read before anything is judged, since each may change the tree.
     named = NamedBases.read(policy, subjects, child.name, [parent.name for parent in parents])
     relation = card.claimed_relation if base is None and expect is None else None
     results = [_against(session, parent, child, relation, expect, exact) for parent in parents]
     confirmed = [r.pair.a for r in results if all(f.rule != "parent" for f in r.failures)]
-    shared = list(ancestry_failures(policy, session.store, named, child.name, confirmed))
+    shared = [
+        *_unread_model(session, child, must_be_read=expect in COPIES or given is not None),
+        *ancestry_failures(policy, session.store, named, child, confirmed),
+    ]
     results = [
         _failing(result, [*pair_failures(policy, result, parent, child), *shared])
         for parent, result in zip(parents, results, strict=True)
@@ -54,6 +73,14 @@ def verify(
     result = next((result for result in results if not result.ok), results[0])
     others = (s.reading for s in subjects.by_name.values() if s.reading not in result.read)
     return replace(result, read=(*result.read, *others))
+
+
+def _unread_model(session: Session, model: Subject, *, must_be_read: bool) -> Iterator[Failure]:
+    """A verdict is worth nothing if it is not of the weights that a user would load."""
+    yield from (Failure(rule="loader", reason=reason) for reason in model.misloads)
+    if must_be_read and not model.inventory and session.store.version(model.name).current:
+        reason = f"The files of {model.name} are gone, and only its fingerprint was judged."
+        yield Failure(rule="stored", reason=reason)
 
 
 def _failing(result: Verification, more: Sequence[Failure]) -> Verification:
@@ -94,8 +121,15 @@ def _against(
         reasons=(*reasons, claim.reason),
         failures=tuple(failures),
         read=(base.reading, model.reading),
-        side_files=tuple(side_file_changes(base.contents, model.contents)),
+        side_files=_side_files(base, model),
     )
+
+
+def _side_files(base: Subject, model: Subject) -> tuple[SideFileChange, ...]:
+    if not (base.inventory and model.inventory):
+        return ()
+    before, after = base.inventory.side_files, model.inventory.side_files
+    return tuple(side_file_changes(before, after, is_adapter=model.inventory.is_adapter))
 
 
 def _measure(
@@ -108,7 +142,7 @@ def _measure(
         pair, reasons = wait_for(lambda: check_exactly(session, base, model, pair))
     if pair.kind in COPIES:
         rounded = pair.kind == "quantized"
-        if others := list(loading_differences(base.contents, model.contents, rounded=rounded)):
+        if others := list(loading_differences(base, model, rounded=rounded)):
             evidence = (*pair.evidence[:1], *others)
             pair = replace(pair, kind="modified", smallest_visible_change=None, evidence=evidence)
             reasons = others

@@ -1,19 +1,27 @@
 """Read models for the gate, which trusts no earlier reading that a content hash does not prove."""
 
 import logging
+import os
 from dataclasses import dataclass
 
-from weightprint.errors import SourceNotFoundError, UsageError
+from weightprint.errors import (
+    SourceHiddenError,
+    SourceNotFoundError,
+    StoreChangedError,
+    UsageError,
+    first_few,
+)
+from weightprint.fingerprint.model import Fingerprint
 from weightprint.lineage.statistics import unread_share
-from weightprint.pipeline.claims import NameResolver
+from weightprint.pipeline.claims import NameResolver, is_hub_url
 from weightprint.pipeline.index.steps import index_model, plan_model
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.resolve import find_model, opened
 from weightprint.pipeline.session import Session, wait_for
 from weightprint.results import Reading
-from weightprint.sources.spec import APART, apart, has_secret, is_web, public_form
+from weightprint.sources.spec import APART, apart, has_secret, is_web, local_path, public_form
 
-from .contents import Contents, read_contents
+from .inventory import Inventory, read_inventory
 
 log = logging.getLogger(__name__)
 
@@ -22,11 +30,36 @@ log = logging.getLogger(__name__)
 class Subject:
     name: str
     reading: Reading
-    is_whole: bool
-    """Whether every weight is in its fingerprint."""
+    fingerprint: Fingerprint
     source: str | None = None
-    """Where its weights are now. None, like `contents`, if only the fingerprint is left."""
-    contents: Contents | None = None
+    """Where its weights are now. None, like `inventory`, if only the fingerprint is left."""
+    inventory: Inventory | None = None
+    applied_to: "Subject | None" = None
+    """The base of an adapter."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every weight is in its fingerprint."""
+        return not unread_share(self.fingerprint)
+
+    @property
+    def buffers(self) -> set[str]:
+        """The names of its masks, tables and counters."""
+        if self.applied_to:
+            return self.applied_to.buffers
+        if self.inventory:
+            return set(self.inventory.buffers)
+        return {entry.name for entry in self.fingerprint.skipped if not entry.unread_values}
+
+    @property
+    def misloads(self) -> list[str]:
+        """Each way in which a loader would take other weights than those in its fingerprint."""
+        reasons = list(self.inventory.misloads if self.inventory else ())
+        if base := self.applied_to:
+            reasons += [f"In its base, {base.name}: {reason}" for reason in base.misloads]
+            if files := first_few(base.reading.adapter_files):
+                reasons.append(f"Its base, {base.name}, has an adapter of its own: {files}.")
+        return reasons
 
 
 def _may_differ(spec: str, other: str) -> bool:
@@ -42,69 +75,104 @@ class Subjects:
         self.by_name: dict[str, Subject] = {}
         self._started: set[str] = set()
 
-    def catalogued(self, spelling: str, other_than: str = "") -> str | None:
-        """The name of the model that a card would mean by this."""
-        return NameResolver(self.store.catalogue.entries()).find(spelling, other_than)
-
     def read(self, model: str) -> Subject:
         """Index a MODEL as its source is now."""
+        self._refuse_if_ambiguous(model)
         found = wait_for(lambda: find_model(self.store, model, self.session.credentials))
-        name = found if isinstance(found, str) else found.name
-        if known := self.by_name.get(name or ""):
-            if isinstance(found, str) or not _may_differ(found.source, known.source or ""):
-                return known
-            if not is_web(model):
+        if isinstance(found, str) or not (known := self.by_name.get(found.name or "")):
+            return self._once(found)
+        if not _may_differ(found.source, known.source or ""):
+            return known
+        if not is_web(model):
+            raise UsageError(
+                f"{public_form(model)} is given twice, with different secrets, so it may be "
+                "two models. Download one of them."
+            )
+        return self.read(apart(model))
+
+    def read_parent(self, claimed: str, claimant: str) -> Subject:
+        """The model that a card means."""
+        self._refuse_if_ambiguous(claimed)
+        name = self.catalogued(claimed, claimant)
+        return self._once(name) if name else self.read(claimed)
+
+    def catalogued(self, spelling: str, other_than: str = "") -> str | None:
+        """The name of the model that a card would mean by this. No namesake stands for a URL."""
+        resolver = NameResolver(self.store.catalogue.entries())
+        find = resolver.find_on_hub if is_hub_url(spelling) else resolver.find
+        return find(spelling, other_than)
+
+    def confirm_standing(self) -> None:
+        """Raises `StoreChangedError` if a model that was read has left the catalogue since."""
+        for name in self.by_name:
+            if not self.store.catalogue.find(name):
+                raise StoreChangedError.of(name) from None
+
+    def _refuse_if_ambiguous(self, model: str) -> None:
+        path = local_path(model)
+        if path and os.path.lexists(path) and (version := self.store.catalogue.find(model)):
+            known = local_path(source := version.model.source)
+            if not known or os.path.realpath(known) != os.path.realpath(path):
                 raise UsageError(
-                    f"{public_form(model)} is given twice, with different secrets, so it may be "
-                    "two models. Download one of them."
+                    f"{model} is both a path here and the name of a catalogued model from "
+                    f"elsewhere. Write ./{model} for the one here, or {source} for the other."
                 )
-            return self.read(apart(model))
+
+    def _once(self, found: str | IndexRequest) -> Subject:
+        name = found if isinstance(found, str) else found.name
+        if name in self.by_name:
+            return self.by_name[name]
         subject = self._read_name(found) if isinstance(found, str) else self._read_source(found)
         self.by_name[subject.name] = subject
         return subject
 
     def _read_name(self, name: str) -> Subject:
-        version = self.store.version(name)
+        """`name` was in the catalogue a moment ago."""
+        if not (version := self.store.catalogue.find(name)):
+            raise StoreChangedError.of(name)
         model = version.model
-        if version.current and wait_for(lambda: self._exists(model.source)):
+        if version.current and not wait_for(lambda: self._is_gone(model.source)):
             entry = self.store.catalogue.entry(model.name)
             return self._read_source(IndexRequest.recheck(entry))
         log.warning("%s is judged by its fingerprint of %s.", name, model.indexed_at)
         reading = Reading(model=name, basis="stored", skipped=model.skipped)
-        return Subject(name, reading, self._is_whole(name))
+        return Subject(name, reading, self.store.fingerprint(version))
 
     def _read_source(self, request: IndexRequest) -> Subject:
-        store, credentials = self.store, self.session.credentials
-        contents = wait_for(lambda: self._contents(request.source))
-        if contents.is_adapter and request.source not in self._started:
+        store, credentials, base = self.store, self.session.credentials, None
+        inventory = wait_for(lambda: self._inventory(request.source))
+        if inventory.is_adapter and request.source not in self._started:
             # An adapter is applied to the stored fingerprint of its base, so that is read first.
             self._started.add(request.source)
             if adapter := wait_for(lambda: plan_model(store, request, credentials)).adapter:
-                self.read(adapter.base)
+                base = self._once(adapter.base)
         progress = self.session.progress
         model = wait_for(lambda: index_model(store, request, credentials, progress, fresh=True))
         reading = Reading(
             model=model.name,
             basis="read" if model.bytes_read or not model.shards else "proven",
             bytes_read=model.bytes_read,
-            files=contents.files,
-            ignored_files=contents.ignored,
-            adapter_files=contents.adapters,
+            files=inventory.files,
+            ignored_files=inventory.ignored,
+            adapter_files=inventory.adapters,
             skipped=model.skipped,
         )
-        return Subject(model.name, reading, self._is_whole(model.name), request.source, contents)
+        if not (version := store.catalogue.find(model.name)):
+            raise StoreChangedError.of(model.name)
+        fingerprint = store.fingerprint(version)
+        return Subject(model.name, reading, fingerprint, request.source, inventory, base)
 
-    def _is_whole(self, name: str) -> bool:
-        return not unread_share(self.store.fingerprint(name))
-
-    async def _contents(self, spec: str) -> Contents:
+    async def _inventory(self, spec: str) -> Inventory:
         async with opened(self.store, spec, self.session.credentials) as source:
-            return await read_contents(source)
+            return await read_inventory(source)
 
-    async def _exists(self, spec: str) -> bool:
+    async def _is_gone(self, spec: str) -> bool:
+        """Raises `SourceError` for a source that can be neither opened nor shown to be gone."""
         try:
             async with opened(self.store, spec, self.session.credentials):
-                return True
+                return False
+        except SourceHiddenError:
+            raise
         except SourceNotFoundError as error:
             log.warning("%s", error)
-            return False
+            return True

@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import anyio
-from anyio.to_thread import run_sync
 from huggingface_hub import constants
 
 from weightprint.errors import SourceError
@@ -22,7 +21,6 @@ from .client import COMMIT, HubFile
 
 log = logging.getLogger(__name__)
 
-HASHED_BYTES = 1 << 20
 # Checking reads the whole file, which a look at its header is not worth. It is done at the first
 # read of a small file, and otherwise once one part in `SHARE` has been asked for.
 SMALL_BYTES, SHARE = 32 << 20, 64
@@ -128,16 +126,8 @@ class CachedFile(File):
         """A large file goes by its SHA-256, and any other by the name that git gives it."""
         is_git = COMMIT.fullmatch(self._hash)
         digest = hashlib.sha1(b"blob %d\0" % self.size) if is_git else hashlib.sha256()
-        buffer = memoryview(bytearray(min(HASHED_BYTES, self.size)))
-
-        def take(offset: int) -> None:
-            piece = buffer[: self.size - offset]
-            self._copy.read_now(offset, piece)
-            digest.update(piece)
-
         try:
-            for offset in range(0, self.size, HASHED_BYTES):
-                await run_sync(take, offset)
+            await self._copy.feed(digest.update)
         except SourceError:
             if not self._remote:
                 raise

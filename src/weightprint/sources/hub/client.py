@@ -11,7 +11,12 @@ from urllib.parse import quote
 import httpx
 from huggingface_hub import constants, get_token
 
-from weightprint.errors import AccessDeniedError, SourceError, SourceNotFoundError
+from weightprint.errors import (
+    AccessDeniedError,
+    SourceError,
+    SourceHiddenError,
+    SourceNotFoundError,
+)
 from weightprint.settings import Settings
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.http.client import Transport, answered, refusal, shared_pool
@@ -151,7 +156,7 @@ def _refusal(location: str, response: httpx.Response) -> SourceError:
     is_hidden = status == 401 and "Authorization" not in response.request.headers
     is_absent = status == 404 and re.search(r"/api/models/.+/revision/", response.url.path)
     if code == "RepoNotFound" or is_hidden or is_absent:
-        return SourceNotFoundError(
+        return (SourceHiddenError if status == 401 else SourceNotFoundError)(
             f"{location}: no such model on the Hub ({said}). If it is private, {_LOG_IN}."
         )
     if status == 404 and re.search(r"/api/models/.+/tree/", response.url.path):

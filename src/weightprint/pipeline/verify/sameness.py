@@ -1,0 +1,120 @@
+"""Why two checkpoints would not load as one model, though their fingerprints agree.
+
+Names and places are judged in `lineage.match.places`. This adds what only the files can show.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from weightprint.errors import first_few
+from weightprint.formats.roles import has_gguf_names
+from weightprint.lineage.match.places import Naming
+
+from .subjects import Subject
+
+_RECOMPUTED = re.compile(
+    r"(^|\.)(position_ids|num_batches_tracked|(original_)?inv_freq|cos_cached|sin_cached"
+    r"|freqs_cis|rope\.freqs|causal_mask|masked_bias|(attn|attention)\.bias)$"
+)
+"""Libraries save these buffers in one release and compute them in the next."""
+_FROM_THE_CONFIG = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight")
+"""llama.cpp reads these tables from the file. Other loaders compute them from `config.json`."""
+
+
+def loading_differences(base: Subject, model: Subject, *, rounded: bool) -> Iterator[str]:
+    """With `rounded`, a table may have been cast to another type of float."""
+    for whose, side in (("model", model), ("base", base)):
+        yield from (f"In the {whose}'s folder: {reason}" for reason in side.misloads)
+        if files := first_few(side.reading.adapter_files):
+            yield f"A loader would apply the adapter in the {whose}'s folder: {files}."
+    naming = naming_of(base, model)
+    if naming.foreign_prefix:
+        yield f"A loader would not remove the prefix {naming.foreign_prefix!r} from the names."
+    lone_in_base, lone_in_model = _lone_buffers(base, model, naming, rounded)
+    for whose, names in (
+        ("model", [*naming.only_in_b, *lone_in_model]),
+        ("base", [*naming.only_in_a, *lone_in_base]),
+    ):
+        if names:
+            yield f"Only the {whose} has {first_few(names)}."
+    if base.inventory and model.inventory:
+        before, after = base.inventory.shapes, model.inventory.shapes
+        kept = naming.counterparts(before, after)
+        if reshaped := [y for x, y in kept.items() if before[x] != after[y]]:
+            yield f"Tensors kept their names but not their shapes: {first_few(reshaped)}."
+    yield from _changed_buffers(base, model, naming, rounded)
+
+
+def naming_of(base: Subject, model: Subject) -> Naming:
+    naming = Naming.of(base.fingerprint, model.fingerprint)
+    if _is_graph(base) or _is_graph(model):
+        return Naming(naming.prefixes)
+    return replace(
+        naming,
+        only_in_a=_without_second_names(base, naming.only_in_a),
+        only_in_b=_without_second_names(model, naming.only_in_b),
+    )
+
+
+def _is_graph(side: Subject) -> bool:
+    return bool(side.inventory and side.inventory.is_graph)
+
+
+def _without_second_names(side: Subject, lone: tuple[str, ...]) -> tuple[str, ...]:
+    """A tensor that is stored once under several names needs only one of them."""
+    groups = side.inventory.shared if side.inventory else ()
+    tied = {name for group in groups if group.difference(lone) for name in group}
+    return tuple(name for name in lone if name not in tied)
+
+
+def equal_buffers(base: Subject, model: Subject, naming: Naming, rounded: bool) -> dict[str, str]:
+    """The base's buffers that the model holds too, with their names there.
+
+    Under another naming scheme, any buffer with the same values will do.
+    """
+    if not (base.inventory and model.inventory):
+        return {}
+    before, after = base.inventory.buffers, model.inventory.buffers
+    named = naming.counterparts(before, after)
+    equal = {x: y for x, y in named.items() if before[x].is_kept_in(after[y], rounded=rounded)}
+    free = [] if naming.is_shared else sorted(after.keys() - named.values())
+    for x in sorted(before.keys() - named.keys()):
+        if y := next((y for y in free if before[x].is_kept_in(after[y], rounded=rounded)), None):
+            equal[x] = y
+            free.remove(y)
+    return equal
+
+
+def _changed_buffers(base: Subject, model: Subject, naming: Naming, rounded: bool) -> Iterator[str]:
+    equal = equal_buffers(base, model, naming, rounded)
+    named = naming.counterparts(base.buffers, model.buffers)
+    # An adapter keeps its base's buffers. Of a stored model, the values are not known.
+    if not all(side.inventory and not side.inventory.is_adapter for side in (base, model)):
+        return
+    if differing := [y for x, y in named.items() if x not in equal]:
+        yield f"Tensors that are skipped as masks or tables differ: {first_few(differing)}."
+
+
+def _lone_buffers(
+    base: Subject, model: Subject, naming: Naming, rounded: bool
+) -> tuple[list[str], list[str]]:
+    """Those of the base, and those of the model, that the other neither has nor computes."""
+    paired = naming.counterparts(base.buffers, model.buffers)
+    paired |= equal_buffers(base, model, naming, rounded)
+
+    def is_computed(name: str, loaded: Subject) -> bool:
+        if _is_graph(base if loaded is model else model) and not _is_graph(loaded):
+            return True  # An export holds as constants what the original's code computes.
+        if _FROM_THE_CONFIG.fullmatch(name):
+            return not has_gguf_names(loaded.fingerprint.tensors)
+        return bool(_RECOMPUTED.search(name))
+
+    return (
+        [name for name in sorted(base.buffers - paired.keys()) if not is_computed(name, model)],
+        [
+            name
+            for name in sorted(model.buffers - {*paired.values()})
+            if not is_computed(name, base)
+        ],
+    )
