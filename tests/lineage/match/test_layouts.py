@@ -68,7 +68,9 @@ def test_a_layout_is_identical_value_for_value(tmp_path, base, copy, config):
     a, b = save(tmp_path / "a", base, config=config), save(tmp_path / "b", copy)
     for pair in (weightprint.compare(a, b), weightprint.compare(b, a)):
         assert (pair.kind, pair.changes, pair.drift) == ("identical", ("renamed",), 0)
-    assert weightprint.verify(b, base=a, expect="identical", exact=True).ok
+    # A loader would not find a fused tensor under a new name, where the others kept theirs.
+    is_found = not any("linear_qkv" in name for name in copy)
+    assert weightprint.verify(b, base=a, expect="identical", exact=True).ok == is_found
 
 
 @pytest.mark.parametrize("layout", [lambda tensors: meta_names(paired(tensors)), fused])

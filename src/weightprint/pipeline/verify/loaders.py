@@ -8,11 +8,11 @@ from functools import partial
 
 from weightprint.concurrency import map_at_once
 from weightprint.errors import FormatError, first_few
+from weightprint.formats.checkpoint.files import find_layout
 from weightprint.formats.checkpoint.shards import HEADERS_AT_ONCE
 from weightprint.formats.checkpoint.side_files import read_json
 from weightprint.formats.containers import read_header
 from weightprint.formats.model import Checkpoint
-from weightprint.grouping import grouped
 
 from .folder import Folder, is_whole_folder, within
 
@@ -36,13 +36,14 @@ async def adapter_files(folder: Folder) -> tuple[str, ...]:
 
 async def misloads(folder: Folder, checkpoint: Checkpoint) -> AsyncIterator[str]:
     """Each way in which a loader would take other weights than those that were read."""
-    by_folder = grouped(checkpoint.files, posixpath.dirname)
-    for files in by_folder.values():
-        if repeated := await _stored_twice(folder, files):
+    components = (await find_layout(folder.source)).components
+    by_folder = {posixpath.dirname(each.index or each.files[0]): each.files for each in components}
+    for component in components:
+        if component.index and (repeated := await _stored_twice(folder, component.files)):
             yield f"A loader may take either of two copies of {first_few(repeated)}."
     if not is_whole_folder(folder.source):
         return
-    for place in sorted({"", *folder.networks, *folder.modules}):
+    for place in sorted({"", *by_folder, *folder.modules}):
         for entry in await _entry_points(folder, place, checkpoint.adapter is not None):
             taken = await _files_of(folder, entry)
             if not taken or not taken <= set(checkpoint.files):
@@ -51,10 +52,8 @@ async def misloads(folder: Folder, checkpoint: Checkpoint) -> AsyncIterator[str]
                 yield f"A loader would take {entry}, and so leave out {first_few(left)}."
 
 
-async def _stored_twice(folder: Folder, files: list[str]) -> list[str]:
+async def _stored_twice(folder: Folder, files: tuple[str, ...]) -> list[str]:
     """An index says which copy is meant, but `transformers` loads every shard whole."""
-    if len(files) == 1:
-        return []
     headers = await map_at_once(partial(read_header, folder.source), files, HEADERS_AT_ONCE)
     counts = Counter(tensor.name for _, header in headers for tensor in header.tensors)
     return [name for name, count in counts.items() if count > 1]
