@@ -120,6 +120,7 @@ def test_copies_that_no_loader_takes_pass_and_a_file_may_be_chosen():
         (UP, f"{UP}_old", ["expect"]),
         ("layers.0.", "layers.9.", ["expect"]),
         ("model.", "_orig_mod.model.", ["expect"]),
+        ("model.", "transformer.model.", ["expect"]),
         ("model.", "", []),
         (".", "_", []),
     ],

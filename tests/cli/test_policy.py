@@ -11,7 +11,10 @@ from tests.support import command
 from tests.support.command import document, refusal
 from tests.support.edits import merged, with_more_tokens
 from tests.support.models import llama, save, tuned
+from tests.support.packing import packed
 from tests.support.servers import HubServer
+from weightprint.lineage.tree.borrowing import find_borrowing
+from weightprint.store.store import Store
 
 BASE = llama(layers=1)
 
@@ -114,6 +117,17 @@ def test_a_model_made_of_a_denied_one_is_denied(tensors, rules):
     save(Path("base"), DEEP)
     save(Path("denied"), DENIED)
     assert broken(save(Path("child"), tensors), "./base", denied_bases=["./denied"]) == rules
+
+
+def test_quantizing_does_not_hide_the_changes_in_a_soup():
+    save(Path("base"), DEEP)
+    save(Path("denied"), DENIED)
+    for name, tensors in (("own", OWN), ("soup", merged([OWN, DENIED], [0.5, 0.5]))):
+        save(Path(name), packed(tensors, "nf4")[0])
+    weightprint.index("./base", "./denied", "./own", "./soup")
+    base, denied, own, soup = map(Store.open().fingerprint, ("base", "denied", "own", "soup"))
+    assert find_borrowing(base, own, denied).cosines == {}
+    assert "all matrices" in find_borrowing(base, soup, denied).cosines
 
 
 def test_siblings_may_share_the_cast_of_what_neither_trained():

@@ -23,8 +23,7 @@ LEGACY_ENDINGS = {
 }
 """`transformers` and PyTorch rename these as they load."""
 BASE_MODEL_PREFIXES = {
-    "",
-    *word_set("model transformer backbone language_model gpt_neox encoder decoder"),
+    *word_set("model transformer backbone language_model gpt_neox"),
     *word_set("bert distilbert roberta electra deberta mpnet albert vit"),
 }
 """Values of `base_model_prefix` in `transformers`. Most others equal the config's `model_type`."""
@@ -56,12 +55,15 @@ class Naming:
         packed = _repacked(a, lone_a, lone_b) | _repacked(b, lone_b, lone_a)
         prefix = "".join(naming.prefixes)
         known = {*BASE_MODEL_PREFIXES, a.hints.architecture, b.hints.architecture}
+        # A loader adds its prefix once, so none may stand before names that have one already.
+        firsts = {name.removeprefix(naming.prefixes[0]).partition(".")[0] for name in shared}
+        is_known = prefix.removesuffix(".") in known and known.isdisjoint(firsts)
         return replace(
             naming,
             is_shared=True,
             only_in_a=tuple(sorted(lone_a - packed)),
             only_in_b=tuple(sorted(lone_b - packed)),
-            foreign_prefix="" if prefix.removesuffix(".") in known else prefix,
+            foreign_prefix="" if is_known else prefix,
         )
 
     def counterparts(self, in_a: Collection[str], in_b: Collection[str]) -> dict[str, str]:
