@@ -6,6 +6,7 @@ from anyio.to_thread import run_sync
 from prefect import flow
 from prefect.runtime import flow_run
 
+from weightprint.errors import UsageError
 from weightprint.flows.parameters import (
     Text,
     Texts,
@@ -13,6 +14,7 @@ from weightprint.flows.parameters import (
     signature_withheld,
     with_signature,
 )
+from weightprint.pipeline.index.packs import each_member
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.unread import unread_among
 from weightprint.results import Indexed
@@ -20,7 +22,7 @@ from weightprint.tasks.artifacts import publish_summary
 from weightprint.tasks.events import announce_model
 from weightprint.tasks.fanout import fingerprint_shards
 from weightprint.tasks.naming import run_name
-from weightprint.tasks.policy import open_store
+from weightprint.tasks.policy import open_store, reveal
 from weightprint.tasks.runners import LOCAL
 from weightprint.tasks.steps import (
     declare_parents,
@@ -55,6 +57,7 @@ async def index_model(
     sha256: bool = False,
     parents: Texts = (),
     base: Text = "",
+    member: Text = "",
 ) -> Indexed:
     """Fingerprint a checkpoint and record its lineage against the catalogue.
 
@@ -76,6 +79,7 @@ async def index_model(
         sha256: Also record the SHA-256 of each weight file.
         parents: Declare what it was made from: names in the catalogue, or sources to index first.
         base: The model to apply an adapter to, in place of any that it names.
+        member: Index only the model that has this name in a pack. By default, all of them.
     """
     request = IndexRequest(
         with_signature(model),
@@ -89,8 +93,14 @@ async def index_model(
         allow_nonfinite=allow_nonfinite,
         sha256=sha256,
         base=with_signature(base) or None,
+        member=member or None,
     )
     where, secrets = await load_blocks(store, credentials)
+    members = await each_member(open_store(where), request, reveal(secrets))
+    if len(members) > 1:
+        if parents:
+            raise UsageError("Parents are for one model. Choose one of the pack's with `member`.")
+        return _joined([await run_request(each, runner, store, credentials) for each in members])
 
     declared = [await catalogued(parent, runner, store, credentials) for parent in parents]
     plan = await plan_model(request, store=where, credentials=secrets)
@@ -103,6 +113,15 @@ async def index_model(
     await publish_summary(indexed, pairs, store=where)
     unread = await run_sync(lambda: tuple(unread_among(open_store(where), [indexed])))
     return Indexed(models=(indexed,), pairs=tuple(pairs), unread=unread)
+
+
+def _joined(runs: list[Indexed]) -> Indexed:
+    pairs = {frozenset((pair.a, pair.b)): pair for run in runs for pair in run.pairs}
+    return Indexed(
+        models=tuple(model for run in runs for model in run.models),
+        pairs=tuple(pairs.values()),
+        unread=tuple(each for run in runs for each in run.unread),
+    )
 
 
 async def catalogued(model: str, runner: str, store: str, credentials: str) -> str:

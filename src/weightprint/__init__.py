@@ -37,6 +37,7 @@ __all__ = [
     "Merge",
     "MissingExtraError",
     "Model",
+    "Packed",
     "Pair",
     "Settings",
     "SourceChangedError",
@@ -59,6 +60,7 @@ __all__ = [
     "inspect",
     "list_models",
     "open_checkpoint",
+    "pack",
     "to_json",
     "verify",
 ]

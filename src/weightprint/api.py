@@ -10,7 +10,9 @@ and returns what to call with each advance.
 
 import math
 import os
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from weightprint.base17.compare import are_bgz7, compare_bgz7
@@ -33,12 +35,14 @@ from weightprint.results import (
     Lineage,
     Merge,
     Model,
+    Packed,
     Pair,
     Verification,
 )
 from weightprint.settings import Settings
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.resolve import open_source
+from weightprint.sources.spec import PACK_SUFFIX
 from weightprint.store.records import IndexOptions
 from weightprint.store.store import Store
 
@@ -56,6 +60,7 @@ def index(
     allow_nonfinite: bool = False,
     sha256: bool = False,
     base: Spec | None = None,
+    member: str | None = None,
     force: bool = False,
     settings: Settings | None = None,
     credentials: Credentials | None = None,
@@ -75,6 +80,7 @@ def index(
         allow_nonfinite: Take NaN and Inf as 0, with a warning, rather than fail.
         sha256: Also record the SHA-256 of each weight file, in a second pass.
         base: The model to apply an adapter to, in place of any that it names.
+        member: Index only the model that has this name in a pack.
         force: Read every shard again, even if it has not changed.
     """
     options = IndexOptions(
@@ -85,6 +91,7 @@ def index(
         allow_nonfinite=allow_nonfinite,
         sha256=sha256,
         base=None if base is None else spec_of(base),
+        member=member,
     )
     requests = IndexRequest.for_each(list(map(spec_of, sources)), options, name=name, force=force)
     run = index_recursively if recursive else Session.index
@@ -207,6 +214,27 @@ def inspect(
             return await inspect_source(opened, selection)
 
     return wait_for(read)
+
+
+def pack(
+    *models: Spec,
+    output: Spec,
+    settings: Settings | None = None,
+    credentials: Credentials | None = None,
+    progress: Progress | None = None,
+) -> Packed:
+    """Write the models' fingerprints to one file, which any catalogue can index as a source.
+
+    Args:
+        output: A local path that ends in `.wprint`.
+    """
+    from weightprint.pipeline.pack import write_pack
+
+    path = os.fspath(output)
+    if not models or re.match(r"\w\w+:/", path) or not path.lower().endswith(PACK_SUFFIX):
+        raise UsageError(f"Give one or more models, and a local file that ends in {PACK_SUFFIX}.")
+    session = Session(Store.open(settings), credentials, progress)
+    return write_pack(session.store, session.resolve_all(*models), Path(path))
 
 
 def decompose(

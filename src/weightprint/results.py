@@ -268,6 +268,19 @@ class Model:
     run: str | None = None
     """The output folder of the training run that saved it, if it has a `trainer_state.json`."""
     step: int | None = None
+    imported: bool = False
+    """Its weights were not seen: its fingerprint, or an adapter's base's, came from a pack."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Packed:
+    """A file of fingerprints that was written."""
+
+    path: str
+    models: tuple[str, ...]
+    """The names that they have in it."""
+    size: int
+    """In bytes."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -16,6 +16,7 @@ from weightprint.cli import (
     index,
     inspect,
     maintenance,
+    pack,
     report,
     serve,
     verify,
@@ -45,6 +46,7 @@ app.command()(compare.decompose)
 app.command(context_settings={"ignore_unknown_options": True})(compare.diff)
 app.command()(verify.verify)
 app.command()(inspect.inspect)
+app.command()(pack.pack)
 app.command()(bgz7.bgz7)
 app.command()(report.report)
 app.command()(report.export)

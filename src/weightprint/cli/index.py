@@ -56,6 +56,10 @@ def index(
         str | None,
         typer.Option("--base", metavar="MODEL", help="The model to apply an adapter to."),
     ] = None,
+    member: Annotated[
+        str | None,
+        typer.Option("--member", metavar="NAME", help="Index only this model of a pack."),
+    ] = None,
     force: Annotated[
         bool, typer.Option("--force", help="Read every shard again, changed or not.")
     ] = False,
@@ -79,6 +83,7 @@ def index(
         allow_nonfinite=allow_nonfinite,
         sha256=sha256,
         base=base,
+        member=member,
     )
     requests = IndexRequest.for_each(sources, options, name=name, force=force)
     run = index_recursively if recursive else Session.index

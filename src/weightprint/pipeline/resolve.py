@@ -15,7 +15,7 @@ from weightprint.results import Model
 from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.resolve import open_source
-from weightprint.sources.spec import kept_apart, local_path, parse_hub_id, scheme_of
+from weightprint.sources.spec import kept_apart, local_path, names_a_pack, parse_hub_id, scheme_of
 from weightprint.store.naming import standing_entry
 from weightprint.store.store import Store
 
@@ -102,6 +102,8 @@ def _remembered_request(store: Store, source: Source, spec: str) -> IndexRequest
     """How to index a source that stands for a model: with the options that it had before."""
     hub_id = parse_hub_id(spec, bare=True) if scheme_of(source.location) == "hf" else None
     fresh = IndexRequest(str(hub_id or spec))  # Later steps need not guess again.
+    if names_a_pack(source.selected or ""):
+        return fresh  # Which model it holds is read from the file.
     locations = (source.location, *source.aliases)
     known = [entry for location in locations for entry in store.catalogue.entries(location)]
     entry = next((entry for entry in known if entry.name == spec), None)

@@ -1,7 +1,7 @@
 """The pipeline for callers that are not async: the Python API and the CLI."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import TypeVar
 from anyio.from_thread import start_blocking_portal
 
 from weightprint.errors import DamagedStoreError, WeightprintError
+from weightprint.pipeline.index.packs import each_member
 from weightprint.pipeline.index.steps import Progress, index_model
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.lineage import pairs_of, record_lineage
@@ -56,8 +57,8 @@ class Session:
     ) -> tuple[Indexed, list[WeightprintError]]:
         """Index each source and record its lineage. One that fails does not stop the others."""
         models: dict[tuple[str, int], Model] = {}
-        failures = []
-        for request in each_apart(requests):
+        failures: list[WeightprintError] = []
+        for request in self._members(each_apart(requests), failures):
             try:
                 model = (index_one or self.index_one)(request)
                 models.setdefault((model.name, model.version), model)
@@ -78,6 +79,16 @@ class Session:
             )
             indexed = replace(indexed, unread=(*indexed.unread, *unknown))
         return indexed, failures
+
+    def _members(
+        self, requests: Iterable[IndexRequest], failures: list[WeightprintError]
+    ) -> Iterator[IndexRequest]:
+        """A pack of several models is a request for each."""
+        for request in requests:
+            try:
+                yield from wait_for(partial(each_member, self.store, request, self.credentials))
+            except WeightprintError as error:
+                failures.append(error)
 
     def resolve(self, model: str | os.PathLike[str]) -> str:
         """The catalogue's name for a MODEL argument, which is indexed first if it is a source.

@@ -63,7 +63,7 @@ def index_markdown(
     unread = (f"{wording.UNREAD}. {u.reason}" for u in lineage.unread if u.name == model.name)
     none = escape(next(unread, "None found in the catalogue."))
     return _blocks(
-        f"# {escape(model.name)}",
+        f"# {escape(wording.marked(model))}",
         escape(wording.verdict_sentence(nearest)) if nearest else "",
         table(["id", "version", "shards", "tensors", "parameters", "bytes read"], [facts]),
         _section("Warnings", _bullets(model.warnings)),

@@ -26,6 +26,7 @@ DIRECTED = {
     "quantized": "{new} is a quantized copy of {old}: the same but for storage rounding.",
     "modified": "{new} was trained, merged or edited from {old}, or from a close relative of it.",
 }
+IMPORTED = "imported from a pack, so its weights were not seen"
 UNREAD = "Could not be read, so relatives may have been missed"
 CHANGES = {
     "renamed": "Tensors go by other names; they were matched by content.",
@@ -86,6 +87,11 @@ def runs(numbers: Iterable[int]) -> str:
         else:
             spans.append([number, number])
     return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
+
+
+def marked(model: Model) -> str:
+    """Its name, and whether it is imported."""
+    return f"{model.name} (imported)" if model.imported else model.name
 
 
 def storage(model: Model) -> str:

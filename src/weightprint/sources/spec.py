@@ -24,7 +24,8 @@ _URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.-]+)(::\w+)*://(?P<rest>.*)", re.DOT
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf(\?|$))")
 WEIGHT_SUFFIXES = {".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".onnx"}
 """Of the formats that are read. Registering a container adds its own."""
-_OTHER_SUFFIXES = (".json", ".bgz7", "/.metadata")
+PACK_SUFFIX = ".wprint"
+_OTHER_SUFFIXES = (".json", ".bgz7", "/.metadata", PACK_SUFFIX)
 _STOCK_STEM = re.compile(r"(adapter_|(diffusion_)?pytorch_)?model|consolidated|weights")
 EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 """The optional dependency that reads each scheme."""
@@ -146,6 +147,12 @@ def _names_an_object(address: str) -> bool:
 def names_a_file(path: str) -> bool:
     """Whether a remote path is a file by its ending. Folders have dots too: `Qwen2.5-7B`."""
     return path.lower().endswith((*WEIGHT_SUFFIXES, *_OTHER_SUFFIXES))
+
+
+def names_a_pack(spec: str) -> bool:
+    """Whether a path, or the path of a URL, is that of a file of fingerprints."""
+    path = public_form(spec).partition("?")[0] if scheme_of(spec) else spec
+    return path.lower().endswith(PACK_SUFFIX)
 
 
 def first_part(location: str) -> str:

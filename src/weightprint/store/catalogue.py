@@ -136,7 +136,8 @@ class Catalogue:
             number = _drop_damaged(connection, name) if history.damaged else 0
             model = replace(model, name=name, source=name_request.source)
             last = next((version for version in history.versions if version.current), None)
-            if last and last.model.id == model.id:
+            # A pack's id is only its author's word, so it never replaces what was read.
+            if last and last.model.id == model.id and (last.model.imported or not model.imported):
                 key, model = _refresh(connection, last, model, manifest, name_request.force)
             else:
                 number = max([number, 1, *(v.model.version + 1 for v in history.versions)])

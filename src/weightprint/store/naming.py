@@ -38,6 +38,8 @@ class NameRequest:
         return self.source, *self.aliases, legacy_location(self.source)
 
     def is_of(self, entry: CatalogueEntry) -> bool:
+        if entry.options.member != self.options.member and not entry.damaged:
+            return False
         # The first release kept the parameters in a URL's path.
         return not {entry.source, public_form(entry.source)}.isdisjoint(
             (self.source, *self.aliases)

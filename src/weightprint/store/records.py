@@ -27,6 +27,8 @@ class IndexOptions:
     sha256: bool = False
     base: str | None = None
     """The model that an adapter is applied to, in place of any that it names."""
+    member: str | None = None
+    """Which model of a pack, by the name that it has there."""
 
     @property
     def filters(self) -> tuple[set[str], set[str], int | None]:

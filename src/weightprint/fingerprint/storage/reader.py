@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +48,10 @@ class StoredFingerprint(Fingerprint):
             return tuple(json.loads(zlib.decompress(array.load(0, len(array)).data)))
         except zlib.error as error:
             raise DamagedStoreError.of(f"The vocabulary of fingerprint {self.id}") from error
+
+    def stored(self, array: str, start: int, count: int) -> NDArray[Any]:
+        """Items of one of `ARRAYS`, as the parts hold them."""
+        return self._arrays[array].load(start, count)
 
     def _lines(
         self, entry: TensorEntry, total: int, stop: int | None, *, stored_rows: bool

@@ -12,6 +12,7 @@ from weightprint.formats.model import EMPTY, Adapter, Checkpoint, Hints, Matrix,
 from weightprint.formats.selection import EVERYTHING, Selection, select
 from weightprint.grouping import grouped
 from weightprint.sources.base import File, Source
+from weightprint.sources.spec import names_a_pack
 
 from . import ranks
 from .adapters import read_adapter
@@ -35,6 +36,11 @@ async def read_checkpoint(source: Source, selection: Selection = EVERYTHING) -> 
     Raises `FormatError` if the checkpoint is malformed or not whole, `UsageError` if the
     selection leaves nothing, and `SourceError` if a file cannot be fetched.
     """
+    if names_a_pack(source.selected or ""):
+        raise FormatError(
+            f"{source.location} is a pack: it holds fingerprints, and this needs the weights. "
+            "It can be indexed, and then compared."
+        )
     layout = await _find_whole_model(source)
     warnings = list(layout.warnings)
     networks = [await _read_network(source, each, warnings) for each in layout.components]

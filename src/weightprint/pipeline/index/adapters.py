@@ -70,7 +70,10 @@ async def plan_adapter(
         raise UsageError(f"{source.location}: this adapter cannot be its own base.")
     # Only the name of the base goes on, since its source may be a signed URL.
     settings = replace(adapter, base=None, components={})
-    return AdapterPlan(name, version.manifest, tuple(updates), whole, settings, bool(given))
+    imported = version.model.imported
+    return AdapterPlan(
+        name, version.manifest, tuple(updates), whole, settings, bool(given), imported
+    )
 
 
 def _remembered_base(store: Store, source: Source) -> str | None:

@@ -50,7 +50,8 @@ async def merge_source(
         # Its own files were all there when the shards finished.
         raise StoreChangedError.of(f"the fingerprint files of {plan.name}") from None
     await run_sync(_free_replaced_files, store)
-    return replace(model, bytes_read=sum(result.bytes_read for result in results))
+    packed = plan.imported.bytes_read if plan.imported else 0
+    return replace(model, bytes_read=packed + sum(result.bytes_read for result in results))
 
 
 async def _merge(
@@ -112,6 +113,7 @@ def _summary(plan: ModelPlan, manifest: Manifest, results: Sequence[ShardResult]
     warnings = list(plan.warnings)
     if nonfinite := [f"{t.name} ({t.nonfinite:,})" for t in tensors if t.nonfinite]:
         warnings.append(f"NaN or Inf values were taken as 0 in {first_few(nonfinite)}")
+    run = plan.imported.run if plan.imported else _run_folder(plan.name_request.source)
     return Model(
         name=plan.name,
         id=manifest.id,
@@ -124,8 +126,9 @@ def _summary(plan: ModelPlan, manifest: Manifest, results: Sequence[ShardResult]
         claimed_relation=manifest.hints.claimed_relation,
         sha256=dict(sorted(item for result in results for item in result.sha256.items())),
         warnings=tuple(warnings),
-        run=_run_folder(plan.name_request.source) if manifest.hints.step else None,
+        run=run if manifest.hints.step else None,
         step=manifest.hints.step,
+        imported=bool(plan.imported or (plan.adapter and plan.adapter.is_imported)),
     )
 
 

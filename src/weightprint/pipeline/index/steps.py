@@ -18,6 +18,7 @@ from weightprint.sources.credentials import Credentials
 from weightprint.store.store import Store
 
 from .commit import merge_source
+from .packs import is_pack, plan_import
 from .plan import plan_source
 from .renames import follow_renames
 from .shard import OnBytes, ignore_bytes, read_shard
@@ -116,6 +117,8 @@ async def plan_opened(
     """`dependents` are the adapters that wait for this model, as their base, to be indexed."""
     if source.location in dependents:
         raise FormatError(f"{source.location}: this adapter is, in the end, its own base.")
+    if is_pack(source) or request.member is not None:
+        return await plan_import(store, source, request)
 
     async def index_base(base: str | IndexRequest) -> str:
         found = await find_model(store, base, credentials) if isinstance(base, str) else base

@@ -142,6 +142,16 @@ class AdapterPlan:
     settings: Adapter = field(repr=False)
     is_given: bool
     """Whether the user chose the base, and not the adapter."""
+    is_imported: bool = False
+    """Whether the base came from a pack."""
+
+
+@dataclass(frozen=True, slots=True)
+class ImportPlan:
+    """What a pack tells of a model beside its fingerprint, all of which is in the outline."""
+
+    run: str | None
+    bytes_read: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -160,6 +170,7 @@ class ModelPlan:
     shards: tuple[ShardRef, ...]
     warnings: tuple[str, ...]
     adapter: AdapterPlan | None = None
+    imported: ImportPlan | None = None
 
     @property
     def total_bytes(self) -> int:

@@ -6,15 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from weightprint.errors import AccessDeniedError, SourceError, first_few
+from weightprint.errors import AccessDeniedError, FormatError, SourceError, first_few
 from weightprint.formats.checkpoint import ranks
 from weightprint.formats.checkpoint import weight_sets as sets
 from weightprint.formats.checkpoint.files import PIPELINE_INDEX
+from weightprint.pipeline.index.packs import open_pack
 from weightprint.results import SkippedSource
 from weightprint.sources import ollama
 from weightprint.sources.base import Source
 from weightprint.sources.folders import FolderSource
-from weightprint.sources.spec import first_part, is_mlflow_address, suggest_name
+from weightprint.sources.spec import first_part, is_mlflow_address, names_a_pack, suggest_name
 
 from .watch_list import WatchList
 
@@ -42,6 +43,8 @@ class Found:
     is_adapter: bool = False
     is_certain: bool = True
     """False for a loose file with an ending that all kinds of data have, such as `.bin`."""
+    members: tuple[str, ...] = ()
+    """The models of a pack, if its directory can be read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +62,8 @@ class Search:
 async def find_models(spec: str, source: Source, watched: WatchList) -> Search:
     """The source itself, unless it is a folder that can be listed."""
     if source.selected or not isinstance(source, FolderSource) or is_mlflow_address(spec):
-        return Search([Found(spec, (source.location, *source.aliases))])
+        members = await _members(source, source.selected or "")
+        return Search([Found(spec, (source.location, *source.aliases), members=members)])
     search, models = Search(), set[str]()
 
     def on_denied(error: AccessDeniedError) -> None:
@@ -70,8 +74,9 @@ async def find_models(spec: str, source: Source, watched: WatchList) -> Search:
         places = tuple(first_part(_at(source.location, each)) for each in (name, *others))
         is_loose = bool(name) and not name.endswith("/")
         is_certain = not (is_loose and name.lower().endswith(_ANY_DATA))
-        label = await _name(source, name)
-        return Found(_at(source.pinned, name), places, label, is_adapter, is_certain)
+        label = "" if names_a_pack(name) else await _name(source, name)
+        members = await _members(source, name)
+        return Found(_at(source.pinned, name), places, label, is_adapter, is_certain, members)
 
     walk = source.walk(DEPTH, MAX_ENTRIES, once=True, on_denied=on_denied)
     async for subfolder, files, folders in walk:
@@ -87,6 +92,7 @@ async def find_models(spec: str, source: Source, watched: WatchList) -> Search:
         if is_export and (copies := [name for name in files if sets.WeightSet((name,)).is_export]):
             search.skip(location, f"Exported from the model above it: {first_few(copies)}.")
             files = [name for name in files if name not in copies]
+        search.models.extend([await found(subfolder + f) for f in files if names_a_pack(f)])
         is_adapter = "adapter_config.json" in files
         here = list(_models(location, files))
         for names in here:
@@ -112,6 +118,12 @@ async def find_models(spec: str, source: Source, watched: WatchList) -> Search:
     search.models[:] = [m for m in search.models if not watched.ignores(m.locations[0])]
     search.skipped[:] = [entry for entry in search.skipped if not watched.ignores(entry.source)]
     return search
+
+
+async def _members(source: Source, name: str) -> tuple[str, ...]:
+    with suppress(SourceError, FormatError):  # Indexing it will tell what is wrong.
+        return tuple((await open_pack(source, name)).members) if names_a_pack(name) else ()
+    return ()
 
 
 def _at(top: str, name: str) -> str:

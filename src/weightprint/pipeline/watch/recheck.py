@@ -127,6 +127,7 @@ def _requests(
     exact = {model.locations[0]: model for model in found}
     legacy = {legacy_location(location): model for location, model in exact.items()} | exact
     requests, seen = [], {_real(entry.source) for entry in entries}
+    packed = {(_real(entry.source), entry.options.member) for entry in entries}
     for entry in entries:
         if model := (legacy if entry.is_legacy else exact).get(entry.source):
             entry = replace(entry, source=model.spec)
@@ -135,7 +136,14 @@ def _requests(
             requests.append(IndexRequest.recheck(entry, force=force))
     # Links come last, so that `latest` does not stand in for the folder that it points to.
     for model in sorted(found, key=lambda model: _real(model.locations[0]) != model.locations[0]):
-        if seen.isdisjoint(places := set(map(_real, model.locations))):
+        places = set(map(_real, model.locations))
+        if model.members:
+            new = [
+                name for name in model.members if (_real(model.locations[0]), name) not in packed
+            ]
+            requests += (IndexRequest(model.spec, force=force, member=name) for name in new)
+            packed.update((_real(model.locations[0]), name) for name in new)
+        elif seen.isdisjoint(places):
             requests.append(IndexRequest(model.spec, force=force))
             seen |= places
     return requests

@@ -66,9 +66,13 @@ async def _search(session: Session, spec: str) -> Search:
         return await find_models(spec, source, WatchList())
 
 
-def _turn(model: Found) -> tuple[bool, str]:
-    """An adapter comes after the base that it needs, and step 500 before step 1000."""
-    return model.is_adapter, re.sub(r"\d+", lambda step: step[0].zfill(20), model.locations[0])
+def _turn(model: Found) -> tuple[bool, bool, str]:
+    """An adapter comes after the base that it needs, and step 500 before step 1000.
+
+    Weights get their names before a pack of them can.
+    """
+    place = re.sub(r"\d+", lambda step: step[0].zfill(20), model.locations[0])
+    return model.is_adapter, bool(model.members), place
 
 
 def _named(session: Session, request: IndexRequest, model: Found) -> IndexRequest:

@@ -25,6 +25,8 @@ class Descent:
     def facts(self) -> Iterator[tuple[str, str]]:
         """Names and values for a standard's free-form properties."""
         yield "source", self.model.source
+        if self.model.imported:
+            yield "imported", "true"
         yield "parameters", str(self.model.parameters)
         yield from (("storage", kind) for kind in self.model.storage)
         yield from (

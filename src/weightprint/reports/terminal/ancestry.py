@@ -21,6 +21,7 @@ DEEPEST_BRANCH = 10
 LEGEND = {
     "indirect": "descends from the model above, or a close relative of it",
     "declared": "a card, a training run or a user says so, and the weights allow it",
+    "imported": "its fingerprint came from a pack, so its weights were not seen",
 }
 
 
@@ -28,18 +29,20 @@ def lineage_view(lineage: Lineage) -> RenderableType:
     """Each family as a tree, then the models with no relative."""
     claims = defaultdict(list, grouped(lineage.claims, lambda claim: claim.model))
     found, unread = families(lineage), {each.name for each in lineage.unread}
-    views: list[RenderableType] = [_tree(f, claims) for f in found if f.links]
+    marks = {model.name: ["imported"] for model in lineage.models if model.imported}
+    views: list[RenderableType] = [_tree(f, claims, marks) for f in found if f.links]
     if lineage.forks:
         views.append(Group(*(safe(wording.fork_sentence(fork)) for fork in lineage.forks)))
     if alone := [f.members[0] for f in found if not f.links and f.members[0] not in unread]:
         views.append(loners := Tree(Text("No relatives found", "dim")))
         for name in alone:
-            loners.add(_node(name, [], claims[name]))
+            loners.add(_node(name, marks.get(name, []), claims[name]))
     views += unread_view(lineage.unread)
     if unsure := [pair for pair in lineage.pairs if pair.verdict == "inconclusive"]:
         views.append(pairs_table(unsure))
     links = [link for family in found for link in family.links if link.weight is None]
-    used = {"declared" if link.basis == "declared" else link.style for link in links}
+    used: set[str] = {"declared" if link.basis == "declared" else link.style for link in links}
+    used.update(*marks.values())
     if legend := [Text(f"{word}: {why}", "dim") for word, why in LEGEND.items() if word in used]:
         views.append(Group(*legend))
     return spaced(views) if views else Text(EMPTY)
@@ -63,7 +66,7 @@ def declaration_view(found: Declaration) -> RenderableType:
     return _node(found.model, [], found.claims)
 
 
-def _tree(family: Family, claims: dict[str, list[Claim]]) -> Tree:
+def _tree(family: Family, claims: dict[str, list[Claim]], marks: dict[str, list[str]]) -> Tree:
     """A merge hangs under its heaviest parent, and names them all."""
     incoming, children = defaultdict(list), defaultdict(list)
     for link in sorted(family.links, key=lambda link: -(link.weight or 0)):
@@ -79,7 +82,8 @@ def _tree(family: Family, claims: dict[str, list[Claim]]) -> Tree:
     while pending:
         name, branch, depth = pending.pop()
         above = parent_of.get(name) if depth <= DEEPEST_BRANCH else None
-        node = branch.add(_node(name, _notes(incoming[name], above), claims[name]))
+        notes = [*marks.get(name, ()), *_notes(incoming[name], above)]
+        node = branch.add(_node(name, notes, claims[name]))
         below = node if depth < DEEPEST_BRANCH else branch
         pending += [(child, below, depth + 1) for child in reversed(children[name])]
     return top

@@ -68,7 +68,12 @@ def pair_view(pair: Pair) -> RenderableType:
 def models_view(models: Sequence[Model]) -> RenderableType:
     """Few columns, so that a name is seldom folded and can be copied."""
     rows = (
-        (m.name, wording.storage(m), wording.magnitude(m.parameters), f"{m.id[:8]} v{m.version}")
+        (
+            wording.marked(m),
+            wording.storage(m),
+            wording.magnitude(m.parameters),
+            f"{m.id[:8]} v{m.version}",
+        )
         for m in models
     )
     return table(["model", "storage", "weights", "id"], rows, words=2) if models else Text(EMPTY)
