@@ -67,6 +67,18 @@ def test_a_released_store_opens_whole(archive, home, tmp_path):
     assert kinds[frozenset(("new", "tune"))] == "modified"
 
 
+@pytest.mark.parametrize("pack", sorted(DATA.glob("pack-*.wprint")), ids=lambda path: path.stem)
+def test_a_released_pack_opens_whole(pack, tmp_path):
+    """Each holds `base`, and `tune` at a drift of 0.1, with a claim, a step and a vocabulary."""
+    base, tune = document("index", pack)["models"]
+    assert (base["name"], tune["name"], tune["step"]) == ("base", "tune", 7)
+    assert [claim["status"] for claim in document("lineage")["claims"]] == ["confirmed"]
+    pair = document("compare", "base", "tune")
+    assert pair["drift"] == pytest.approx(0.1, rel=0.1)
+    assert pair["top_tokens"][0]["token"] == f"w{pair['top_tokens'][0]['row']}"
+    assert document("compare", "base", save(tmp_path / "again", BASE))["kind"] == "identical"
+
+
 def test_a_stored_declaration_is_kept(home):
     shutil.unpack_archive(DATA / "store-2.zip", home)
     [claim] = document("lineage")["claims"]

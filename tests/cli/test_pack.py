@@ -66,7 +66,7 @@ def test_a_family_comes_back_with_its_ids_pairs_and_tree(tmp_path, elsewhere):
     write_gguf(weights / "q8.gguf", rounded, keys=heads)
     document("index", *sources, weights / "q8.gguf")
     before, pair = document("lineage"), document("compare", "base", "checkpoint-10")
-    assert len(before["edges"]) == 4
+    assert len(before["tree"]) == 4
     assert pair["top_tokens"]
 
     packed = document("pack", *names(), "-o", file := tmp_path / "all.wprint")

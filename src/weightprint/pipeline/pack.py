@@ -68,7 +68,7 @@ def _claim(
     is_url = scheme_of(claimed) not in (None, "file")
     if not is_url and re.search(r"[/\\]", claimed) and not parse_hub_id(claimed):
         return _portable(found or f"/{claimed}")
-    if found in packed and there.find(claimed, "") != packed[found]:
+    if found and found in packed and there.find(claimed, "") != packed[found]:
         return packed[found]
     return claimed
 

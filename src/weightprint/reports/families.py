@@ -49,6 +49,8 @@ class Family:
     """The tree's edges, and the closest pairs that join what the tree leaves apart."""
     unread: frozenset[str] = frozenset()
     """The catalogue's models whose relatives may have been missed."""
+    imported: frozenset[str] = frozenset()
+    """Those that came from a pack."""
 
     @property
     def roots(self) -> list[str]:
@@ -81,7 +83,8 @@ def families(lineage: Lineage) -> list[Family]:
     links.sort(key=lambda link: (link.start, link.end))
     lines = defaultdict(list, grouped(links, lambda link: groups.leader(link.start)))
     unread = frozenset(each.name for each in lineage.unread)
-    found = (Family(tuple(members[leader]), tuple(lines[leader]), unread) for leader in members)
+    imported = frozenset(model.name for model in lineage.models if model.imported)
+    found = (Family(tuple(members[top]), tuple(lines[top]), unread, imported) for top in members)
     return sorted(found, key=lambda family: -len(family.members))
 
 
@@ -96,7 +99,7 @@ def around(family: Family, name: str, limit: int) -> Family:
         fresh = dict.fromkeys(other for other in neighbours[member] if other not in kept)
         kept += list(fresh)[: limit - len(kept)]
     links = (link for link in family.links if link.start in kept and link.end in kept)
-    return Family(tuple(sorted(kept)), tuple(links), family.unread)
+    return Family(tuple(sorted(kept)), tuple(links), family.unread, family.imported)
 
 
 def worst_first(claims: Iterable[Claim]) -> list[Claim]:

@@ -53,7 +53,8 @@ def _ids(families: Sequence[Family]) -> dict[str, str]:
 def _nodes(families: Sequence[Family], ids: dict[str, str]) -> Iterator[tuple[str, str]]:
     for family in families:
         for name in family.members:
-            yield ids[name], f"{name}, could not be read" if name in family.unread else name
+            text = f"{name}, imported" if name in family.imported else name
+            yield ids[name], f"{text}, could not be read" if name in family.unread else text
 
 
 def _mermaid_label(text: str) -> str:
