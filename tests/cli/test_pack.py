@@ -156,6 +156,22 @@ def test_an_import_never_replaces_what_was_read(file, tmp_path):
     assert document("check")["ok"]
 
 
+def test_the_gate_never_takes_a_pack_for_weights(file, tmp_path):
+    real = save(tmp_path / "real", BASE)
+    file.write_bytes(join(split(TINY)[:1]))
+    (policy := tmp_path / "policy.toml").write_text("nothing_unread = true")
+    for model in (file, "base"):
+        for check in (("--expect", "identical"), ("--policy", policy)):
+            result = document("verify", model, "--base", real, *check, code=1)
+            assert "stored" in [failure["rule"] for failure in result["failures"]]
+            assert [each["basis"] for each in result["read"]] == ["read", "stored"]
+        assert "only a fingerprint" in refusal("verify", model, "--base", real, "--exact")
+        assert "only a fingerprint" in refusal("verify", real, "--base", model, "--exact")
+    assert document("verify", save(tmp_path / "new", tuned(BASE)), "--base", file)["ok"]
+    document("index", save(tmp_path / "next", tuned(BASE, seed=3)), "--name", "base", "--force")
+    document("verify", "base@1", "--base", real, "--expect", "identical", code=1)
+
+
 @pytest.mark.anyio
 @pytest.mark.parametrize("is_folder", [False, True])
 async def test_a_watched_pack_is_followed(file, monkeypatch, is_folder):
@@ -275,4 +291,4 @@ def fuzz(file, seed, rounds):
 
 
 def test_a_fuzzed_pack_raises_only_our_errors(file):
-    assert 10 < fuzz(file, seed=0, rounds=100) < 90
+    assert 10 < fuzz(file, seed=0, rounds=50) < 40

@@ -1,7 +1,9 @@
 import asyncio
 import inspect
 import json
+import shutil
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 from prefect.blocks.fields import SecretDict
@@ -38,6 +40,15 @@ def test_an_adapter_is_applied_to_the_base_that_is_given(api, tmp_path):
     (model,) = index(save(tmp_path / "style", style), base=str(base)).models
 
     assert (model.claimed_parents, model.tensors) == (("base",), len(llama()))
+
+
+def test_each_model_of_a_pack_is_indexed(api, tmp_path):
+    pack = shutil.copy(Path(__file__).parents[1] / "data/pack-1.wprint", tmp_path)
+
+    indexed = index(pack)
+
+    assert [(m.name, m.imported) for m in indexed.models] == [("base", True), ("tune", True)]
+    assert [pair.verdict for pair in indexed.pairs] == ["related"]
 
 
 def test_a_fine_tune_gets_its_pair_artifacts_and_events(api, tmp_path):

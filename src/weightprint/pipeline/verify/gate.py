@@ -78,9 +78,12 @@ def _judge(
 def _unread_model(session: Session, model: Subject, *, must_be_read: bool) -> Iterator[Failure]:
     """A verdict is worth nothing if it is not of the weights that a user would load."""
     yield from (Failure(rule="loader", reason=reason) for reason in model.misloads)
-    if must_be_read and not model.inventory and session.store.version(model.name).current:
-        reason = f"The files of {model.name} are gone, and only its fingerprint was judged."
-        yield Failure(rule="stored", reason=reason)
+    if must_be_read and not model.inventory:
+        version = session.store.version(model.name)
+        if version.current or version.model.imported:
+            fate = "were never seen" if version.model.imported else "are gone"
+            reason = f"The files of {model.name} {fate}, and only its fingerprint was judged."
+            yield Failure(rule="stored", reason=reason)
 
 
 def _failing(result: Verification, more: Sequence[Failure]) -> Verification:

@@ -19,7 +19,15 @@ from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.resolve import find_model, opened
 from weightprint.pipeline.session import Session, wait_for
 from weightprint.results import Reading
-from weightprint.sources.spec import APART, apart, has_secret, is_web, local_path, public_form
+from weightprint.sources.spec import (
+    APART,
+    apart,
+    has_secret,
+    is_web,
+    local_path,
+    names_a_pack,
+    public_form,
+)
 
 from .inventory import Inventory, read_inventory
 
@@ -131,15 +139,20 @@ class Subjects:
         if not (version := self.store.catalogue.find(name)):
             raise StoreChangedError.of(name)
         model = version.model
-        if version.current and not wait_for(lambda: self._is_gone(model.source)):
+        if names_a_pack(model.source):
+            log.warning("%s was imported from a pack, so its weights were not seen.", name)
+        elif version.current and not wait_for(lambda: self._is_gone(model.source)):
             entry = self.store.catalogue.entry(model.name)
             return self._read_source(IndexRequest.recheck(entry))
-        log.warning("%s is judged by its fingerprint of %s.", name, model.indexed_at)
+        else:
+            log.warning("%s is judged by its fingerprint of %s.", name, model.indexed_at)
         reading = Reading(model=name, basis="stored", skipped=model.skipped)
         return Subject(name, reading, self.store.fingerprint(version))
 
     def _read_source(self, request: IndexRequest) -> Subject:
         store, credentials, base = self.store, self.session.credentials, None
+        if names_a_pack(request.source):
+            return self._once(self.session.index_one(request).name)
         inventory = wait_for(lambda: self._inventory(request.source))
         if inventory.is_adapter and request.source not in self._started:
             # An adapter is applied to the stored fingerprint of its base, so that is read first.
