@@ -63,10 +63,10 @@ def assert_decodes(folder, values):
     with_source(folder, check)
 
 
-def assert_unread(folder, cause, name=NAME):
+def assert_unread(folder, cause, name=NAME, kept=()):
     checkpoint = plan(folder)
     (skipped,) = checkpoint.skipped
-    assert (checkpoint.matrices, skipped.name) == ([], name)
+    assert ([matrix.name for matrix in checkpoint.matrices], skipped.name) == ([*kept], name)
     assert cause in skipped.reason
     assert skipped.unread_values
 
@@ -204,12 +204,18 @@ def test_unreadable_header_metadata_leaves_packed_weights_unread(tmp_path):
     assert_unread(write(tmp_path, SCALED, {"_quantization_metadata": "{"}), "cannot be read")
 
 
-@pytest.mark.parametrize("companion", ["w13_step", "fused_scale"])
-def test_a_bare_parameter_with_an_unknown_companion_is_unread(tmp_path, companion):
-    assert_unread(write(tmp_path, {"w13": CODES, companion: SCALES}), companion, f"{MODULE}.w13")
+@pytest.mark.parametrize(("companion", "kept"), [("w13_step", []), ("scale", [f"{MODULE}.scale"])])
+def test_a_bare_parameter_with_an_unknown_companion_is_unread(tmp_path, companion, kept):
+    folder = write(tmp_path, {"w13": CODES, companion: SCALES})
+    assert_unread(folder, companion, f"{MODULE}.w13", kept)
 
 
 def test_a_model_that_was_only_cast_to_fp8_is_read_with_its_learned_scales(tmp_path):
     parts = {"text_projection": CODES, "logit_scale": np.float32(4), "scale_shift_table": WEIGHT}
     checkpoint = plan(write(tmp_path, parts))
     assert (len(checkpoint.matrices), checkpoint.skipped) == (3, ())
+
+
+def test_tensors_outside_any_module_are_not_each_others_companions(tmp_path):
+    checkpoint = plan(save(tmp_path, {"table": np.ones((3, 4), np.int8), "scale": SCALES}))
+    assert (len(checkpoint.matrices), checkpoint.skipped) == (2, ())

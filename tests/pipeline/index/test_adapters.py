@@ -63,6 +63,7 @@ def base(tmp_path):
         ({}, 2, 8, False),
         ({"use_rslora": True, "alpha_pattern": {"up_proj": 3}}, 4, 3, False),
         ({"fan_in_fan_out": True}, 2, 8, True),
+        ({"ensure_weight_tying": True}, 2, 8, False),
     ],
 )
 def test_an_adapter_is_its_base_plus_its_change(

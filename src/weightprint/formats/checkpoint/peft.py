@@ -12,7 +12,7 @@ APPLIED = (
 )
 SHOWN_BY_THE_TENSORS = (
     *("r", "rank_pattern", "target_modules", "exclude_modules", "modules_to_save", "bias"),
-    *("layers_to_transform", "layers_pattern"),
+    *("layers_to_transform", "layers_pattern", "ensure_weight_tying"),
 )
 WITHOUT_EFFECT = (
     *("task_type", "auto_mapping", "peft_version", "inference_mode", "lora_dropout"),

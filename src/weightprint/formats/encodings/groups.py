@@ -29,6 +29,8 @@ DESCRIPTIONS = ("state", "shape", "format", "marker")
 MAX_DESCRIPTION_BYTES = 4096
 DESCRIPTION_READERS = 16
 MAX_STRAYS = 64
+STRAY = "?"
+"""Ends the key of a scale that may belong to the codes beside it, or be a weight of its own."""
 PROBE_VALUES = 1 << 18
 
 METHODS = (
@@ -50,7 +52,7 @@ COMPANION = re.compile(
 )
 """Names that suggest a companion, and so never hold codes."""
 ACTIVATION_SCALE = re.compile(
-    r"(input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point)(_ub)?"
+    r"(input|output|act|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point)(_ub)?"
     r"|qscale_act|scale_input|scaled_fp8"
     r"|\w+_((input|output)_scale|act_(quant|per_tensor)_(scale|zero_point))"
 )
@@ -69,7 +71,8 @@ async def read_packed(
     groups = [replace(group, input_first=group.codes.shape in turned) for group in groups]
     await read_descriptions(source, groups)
     matrices, skipped = [], []
-    used = {part.name for group in groups for part in (group.codes, *group.parts.values())}
+    used = {group.codes.name for group in groups}
+    used |= {t.name for one in groups for job, t in one.parts.items() if not job.endswith(STRAY)}
     for group in groups:
         try:
             matrices += _matrices(group)
@@ -108,7 +111,8 @@ def find_groups(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) 
         leaves = sorted(members) if packed else []
         stems = {leaf: leaf.removesuffix("_blocks").removesuffix(TORCHAO_CODES) for leaf in packed}
         owned = {other for stem in stems.values() for other in _starting(leaves, f"{stem}_")}
-        strays = [leaf for leaf in leaves if leaf not in owned and _may_be_scale(members[leaf])]
+        # Tensors outside any module have nothing but the file in common.
+        strays = [n for n in leaves if module and n not in owned and _may_be_scale(members[n])]
         for leaf in packed:
             codes, stem = members[leaf], stems[leaf]
             if leaf in code_names or leaf == "compressed":
@@ -124,7 +128,7 @@ def find_groups(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) 
                 }
                 stem = stem.removeprefix("_") if leaf.endswith(TORCHAO_CODES) else stem
                 if not _parts(codes, others, jobs):  # Any scale that nothing owns may be its own.
-                    others = {f"{other}?": members[other] for other in strays[:MAX_STRAYS]}
+                    others = {other + STRAY: members[other] for other in strays[:MAX_STRAYS]}
             parts = _parts(codes, others, jobs)
             is_marked = codes.marker or leaf.endswith(TORCHAO_CODES)
             if parts or codes.dtype not in FLOAT8 or config or is_marked:
