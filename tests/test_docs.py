@@ -33,6 +33,7 @@ USES_PREFECT = re.compile(
     r"import .*\b(prefect|flows|tasks|blocks)\b|from \S*(prefect|flows|tasks|blocks)"
 )
 MODEL_PARAMETERS = {"source", "sources", "model", "models", "a", "b", "base", "parents", "words"}
+MODEL_PARAMETERS |= {"against"}
 MODEL_PARAMETERS |= {"parent", "more"}
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M"
 

@@ -187,13 +187,26 @@ def list_models(*, all_versions: bool = False, settings: Settings | None = None)
 
 
 def identify(
-    source: Spec, *, settings: Settings | None = None, credentials: Credentials | None = None
+    source: Spec,
+    *,
+    against: Spec | Sequence[Spec] = (),
+    public: bool = False,
+    settings: Settings | None = None,
+    credentials: Credentials | None = None,
 ) -> Identification:
-    """A checkpoint's nearest relatives in the catalogue, from a small sample. Stores nothing."""
-    from weightprint.pipeline.identify import identify_source
+    """A checkpoint's nearest relatives, from a small sample. Nothing is added to the catalogue.
 
+    Args:
+        against: Also look among these uncatalogued models: sources, or text files of them.
+        public: Also look among widely used base models on the Hub.
+    """
+    from weightprint.pipeline.identify import identify_source
+    from weightprint.pipeline.identify.lists import list_references
+
+    given = [against] if isinstance(against, str | os.PathLike) else against
+    references = list_references(map(spec_of, given), public=public)
     store = Store.open(settings)
-    return wait_for(lambda: identify_source(store, spec_of(source), credentials))
+    return wait_for(lambda: identify_source(store, spec_of(source), credentials, references))
 
 
 def inspect(

@@ -270,6 +270,8 @@ class Model:
     step: int | None = None
     imported: bool = False
     """Its weights were not seen: its fingerprint, or an adapter's base's, came from a pack."""
+    license: str | None = None
+    """As its card or GGUF header declares it. Several are joined with commas."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -329,6 +331,21 @@ class Lineage:
 class Match:
     name: str
     similarity: float
+    license: str | None = None
+    reference: str | None = None
+    """Where it was sampled, at a commit if it has one. None for a catalogued model."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reference:
+    """An uncatalogued model that `identify` was asked to look at, and what came of it."""
+
+    name: str
+    status: Literal["matched", "no-match", "other-shapes", "unchecked"]
+    reason: str = ""
+    """Why it is unchecked."""
+    bytes_read: int = 0
+    """Weight bytes that this run read."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -336,7 +353,12 @@ class Identification:
     matches: tuple[Match, ...]
     bytes_read: int
     unread: tuple[Unread, ...] = ()
-    """The source or the catalogued models, where no match would prove nothing."""
+    """The source, catalogued models and references, where no match would prove nothing."""
+    license: str | None = None
+    """The source's own."""
+    catalogued: int = 0
+    """How many models the catalogue has."""
+    references: tuple[Reference, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -76,6 +76,45 @@ def test_a_base_counts_anywhere_in_the_ancestry():
     assert broken(child, denied_bases=["base"]) == ["denied_bases"]
 
 
+def licensed(name, tensors, declared, parent=None):
+    entries = [f"license: {declared}\n" * bool(declared), f"base_model: {parent}\n" * bool(parent)]
+    return save(Path(name), tensors, card=f"---\n{''.join(entries)}---\n")
+
+
+@pytest.mark.parametrize(
+    ("root", "own", "is_denied"),
+    [
+        ("mit", None, False),
+        ("cc-by-nc-4.0", "mit", True),
+        ("[mit, cc-by-nc-sa-4.0]", "mit", True),
+        ("(MIT OR CC-BY-NC-4.0)", "mit", True),
+        ("mit", "cc-by-nc-4.0", True),
+        (None, "mit", True),
+        ("unknown", "mit", True),
+    ],
+)
+def test_a_licence_counts_anywhere_in_the_ancestry(root, own, is_denied):
+    weightprint.index(
+        licensed("base", BASE, root),
+        licensed("parent", tuned(BASE), "mit", "base"),
+        licensed("stranger", llama(7, layers=1), "cc-by-nc-4.0"),
+    )
+    child = licensed("child", tuned(tuned(BASE), 0.02, seed=2), own, "parent")
+    assert broken(child, denied_licenses=["CC-BY-NC-*"]) == ["denied_licenses"] * is_denied
+
+
+def test_an_ancestor_that_was_never_read_may_have_a_denied_licence():
+    licensed("base", BASE, "mit", "org/never-indexed")
+    child = licensed("child", tuned(BASE), "mit")
+    assert broken(child, "./base", denied_licenses=["gemma"]) == ["denied_licenses"]
+
+
+def test_a_copy_cannot_vouch_for_the_licence_of_its_original():
+    assert broken(licensed("copy", BASE, "mit"), "./base", denied_licenses=["gemma"]) == [
+        "denied_licenses"
+    ]
+
+
 def test_no_claim_gets_a_model_past_a_denied_base():
     decoy = save(Path("decoy"), tuned(BASE, 0.01))
     child = save(Path("child"), tuned(tuned(BASE, 0.01), seed=2), card=card("decoy"))

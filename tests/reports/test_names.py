@@ -24,6 +24,7 @@ from weightprint.reports import markdown
 from weightprint.reports.exports import export
 from weightprint.reports.html import pages
 from weightprint.reports.terminal import ancestry, views
+from weightprint.reports.terminal.identification import identification_view
 from weightprint.results import (
     Claim,
     Edge,
@@ -112,7 +113,7 @@ def assert_all_shown(text):
                 layers=(LayerMix(stack=ALL, layer=0, weights={}, residual=0),),
             )
         ),
-        views.identification_view(
+        identification_view(
             Identification(matches=tuple(Match(name=n, similarity=1) for n in NAMES), bytes_read=1)
         ),
     ],

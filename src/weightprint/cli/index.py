@@ -105,8 +105,20 @@ def index(
 
 def identify(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)],
+    against: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SOURCE",
+            help="Also look at this uncatalogued model, or those in a text file. Repeatable.",
+        ),
+    ] = None,
+    public: Annotated[
+        bool, typer.Option("--public", help="Also look at widely used base models on the Hub.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Name a checkpoint's nearest relatives from a small sample. Stores nothing."""
-    found = weightprint.identify(source)
-    emit(found, lambda: views.identification_view(found), as_json)
+    """Name a checkpoint's nearest relatives and their licences, from a small sample."""
+    from weightprint.reports.terminal.identification import identification_view
+
+    found = weightprint.identify(source, against=against or (), public=public)
+    emit(found, lambda: identification_view(found, public=public), as_json)

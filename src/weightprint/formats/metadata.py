@@ -36,12 +36,14 @@ def from_gguf(metadata: Mapping[str, object]) -> Hints:
     heads = _count([metadata.get(f"{architecture}.attention.head_count")])
     kv_heads = _count([metadata.get(f"{architecture}.attention.head_count_kv")])
     parents = (_gguf_parent(metadata, f"general.base_model.{n}.") for n in range(MAX_PARENTS))
-    return Hints(architecture, heads, kv_heads or heads, _model_ids(parents))
+    declared = _license(metadata.get("general.license"), metadata.get("general.license.name"))
+    return Hints(architecture, heads, kv_heads or heads, _model_ids(parents), license=declared)
 
 
 def with_card(hints: Hints, card: Mapping[str, Any]) -> Hints:
     """A card speaks of these very files, so it overrules what a converter copied into them."""
-    parents = card.get("base_model")
+    declared = _license(card.get("license"), card.get("license_name"))
+    hints, parents = replace(hints, license=declared or hints.license), card.get("base_model")
     if not (claimed := _model_ids(parents if isinstance(parents, list) else [parents])):
         return hints
     relation = next(_texts([card.get("base_model_relation")]), "").lower()
@@ -121,6 +123,21 @@ def _texts(values: Iterable[object]) -> Iterator[str]:
 def _model_ids(values: Iterable[object]) -> tuple[str, ...]:
     ids = (_HUB_URL.sub("", public_form(text)).rstrip("/") for text in _texts(values))
     return tuple(dict.fromkeys(i for i in ids if i not in ("", "null", "~", "None")))[:MAX_PARENTS]
+
+
+def _license(identifiers: object, name: object) -> str | None:
+    """A licence that the Hub does not list is declared as `other`, and has a name of its own."""
+
+    def listed(value: object) -> list[str]:
+        texts = _texts(value if isinstance(value, list | tuple) else [value])
+        # llama.cpp's converter joins a card's list with commas.
+        parts = (part for text in texts for part in public_form(text).lower().split(","))
+        return [part for part in _texts(parts) if part not in ("null", "~", "none")]
+
+    found: list[str] = []
+    for each in listed(identifiers) or listed(name):
+        found += (each == "other" and listed(name)) or [each]
+    return ", ".join(sorted(set(found))) or None
 
 
 def _gguf_parent(metadata: Mapping[str, object], prefix: str) -> object:

@@ -159,6 +159,8 @@ class Hints:
     """The `global_step` of a `trainer_state.json` beside the weights."""
     unconverted: str | None = None
     """Why honest weights may differ from their original: a conversion that is not undone."""
+    license: str | None = None
+    """The declared licence's identifier, in lower case. Several are joined with commas."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -41,6 +41,10 @@ class Checkup:
 
 LARGEST_INTEGER = 2**31 - 1
 REBUILD = ("Restore it from a backup.", "Or move it aside, and index the sources again.")
+RESAMPLE = (
+    "It is never used: the next `weightprint identify` against that reference replaces it.",
+    "Or delete all samples, with any other file that no model needs: weightprint prune --orphans",
+)
 ORPHANS = (
     "If the catalogue was lost, restore it from a backup. If it is the wrong one, correct "
     "WEIGHTPRINT_DATABASE_URL.",
@@ -73,7 +77,7 @@ def prune(store: Store, keep: int | None, *, orphans: bool = False) -> Removal:
     Args:
         keep: None keeps every version.
         orphans: Also free the files of which the catalogue knows nothing. They may be all that is
-            left of a lost catalogue, or belong to another one.
+            left of a lost catalogue, or belong to another one. The samples of references go too.
     """
     if keep is None and not orphans:
         raise UsageError("Say what to prune: --keep N, --orphans, or both.")
@@ -81,10 +85,11 @@ def prune(store: Store, keep: int | None, *, orphans: bool = False) -> Removal:
         raise UsageError("Keep at least 1 version. To forget a model, use: weightprint remove NAME")
     if orphans:
         store.holds.release_orphans()
+    samples = store.references.clear() if orphans else 0
     old, freed = store.catalogue.prune(min(keep or LARGEST_INTEGER, LARGEST_INTEGER))
     for problem in _orphan_problems(store):
         log.warning("%s. They were kept. %s", problem.fault, problem.repairs[-1])
-    return Removal(removed=tuple(old), files_deleted=freed)
+    return Removal(removed=tuple(old), files_deleted=freed + samples)
 
 
 def check(store: Store) -> Checkup:
@@ -94,6 +99,10 @@ def check(store: Store) -> Checkup:
     try:
         problems += (Problem(model=None, fault=f, repairs=REBUILD) for f in store.database.faults())
         problems += _orphan_problems(store)
+        problems += (
+            Problem(model=None, fault=f"The sample {file} is damaged", repairs=RESAMPLE)
+            for file in store.references.damaged()
+        )
         if store.catalogue.count():
             survey = store.catalogue.survey(all_versions=True)
             versions = survey.versions

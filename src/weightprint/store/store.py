@@ -11,6 +11,7 @@ from weightprint.store.declarations import Declarations
 from weightprint.store.files import MANIFEST_SUFFIX, Files, is_intact, open_files
 from weightprint.store.gc import Holds
 from weightprint.store.records import Version
+from weightprint.store.references import References
 from weightprint.store.relatives import Relatives
 
 if TYPE_CHECKING:
@@ -52,6 +53,10 @@ class Store:
     @property
     def declarations(self) -> Declarations:
         return Declarations(self.database)
+
+    @property
+    def references(self) -> References:
+        return References(self.files)
 
     @property
     def holds(self) -> Holds:

@@ -15,9 +15,9 @@ CARD_BYTES = 1 << 20  # front matter with a whole benchmark's results is about 1
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)(^---|\Z)", re.DOTALL | re.MULTILINE)
 _PARENT_KEY = re.compile(r"\bbase_model\b")
 # An entry goes on over a list in brackets, and over lines that are indented, items or comments.
-_PARENT_ENTRIES = re.compile(
-    r"^[\"']?base_model\w*[\"']?(?::\s*\[[^\[\]]*\])?.*(?:\n(?:[-\s#].*)?$)*", re.MULTILINE
-)
+_ENTRY = r"^[\"']?{}[\"']?(?::\s*\[[^\[\]]*\])?.*(?:\n(?:[-\s#].*)?$)*"
+_PARENT_ENTRIES = re.compile(_ENTRY.format(r"base_model\w*"), re.MULTILINE)
+_LICENSE_ENTRIES = re.compile(_ENTRY.format(r"license(?:_name)?\b"), re.MULTILINE)
 
 
 async def open_if_present(source: Source, name: str) -> File | None:
@@ -51,7 +51,7 @@ def parse_json(file: File, data: bytearray) -> dict[str, Any]:
 
 
 async def read_card(file: File) -> dict[str, Any]:
-    """A card's front matter, as far as it names parents. Raises `FormatError` if that is lost."""
+    """A card's parents and licence. Raises `FormatError` if the parents are lost."""
     data = await file.read(0, min(file.size, CARD_BYTES))
     encoding = "utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig"
     text = re.sub(r"\r\n?", "\n", data.decode(encoding, "replace"))
@@ -60,6 +60,18 @@ async def read_card(file: File) -> dict[str, Any]:
     front_matter, end = match.groups()
     if not end:
         raise FormatError(f"{file.location}: the front matter has no closing --- line.")
+    return {**_parent_entries(file, front_matter), **_license_entries(front_matter)}
+
+
+def _license_entries(front_matter: str) -> dict[str, Any]:
+    if "license" not in front_matter:
+        return {}
+    entries = "\n".join(_LICENSE_ENTRIES.findall(front_matter))
+    card = _mapping(entries) or _mapping(front_matter) or {}
+    return {key: card[key] for key in ("license", "license_name") if key in card}
+
+
+def _parent_entries(file: File, front_matter: str) -> dict[str, Any]:
     if not _PARENT_KEY.search(front_matter):
         return {}
     # The entries alone come first: the rest is long, and often not YAML.

@@ -1,7 +1,7 @@
 """Recognise a model from the first rows of a few of its matrices."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from heapq import nlargest
 
 from weightprint.fingerprint.model import Fingerprint
@@ -10,7 +10,7 @@ from weightprint.lineage.match.links import Matching
 from weightprint.lineage.pair.verdict import count_matches
 from weightprint.lineage.rules import judge_kinship
 from weightprint.lineage.statistics import cosine, line_distances, squared
-from weightprint.results import Match
+from weightprint.results import Match, Verdict
 
 from .signature import NEAREST, lead, screen
 
@@ -28,19 +28,23 @@ def recognize(
     codes = [lead(sample.rows(name), tensor.columns) for name, tensor in sample.tensors.items()]
     passed = nlargest(NEAREST, screen(codes, catalogue), key=lambda entry: entry[1])
     models = ((name, load(name)) for name, *_ in passed)
-    cosines = {
-        name: found for name, model in models if model and (found := _cosines(model, sample))
-    }
+    return ranked({name: hold_against(model, sample)[1] for name, model in models if model})
+
+
+def ranked(cosines: Mapping[str, Mapping[str, float]]) -> list[Match]:
+    """The models that have any cosine, best first. Each has its cosines by the sample's names."""
+    cosines = {name: found for name, found in cosines.items() if found}
     seen = len(set().union(*cosines.values()))
     matches = (Match(name=n, similarity=math.fsum(c.values()) / seen) for n, c in cosines.items())
     return sorted(matches, key=lambda match: (-match.similarity, match.name))
 
 
-def _cosines(model: Fingerprint, sample: Fingerprint) -> dict[str, float]:
+def hold_against(model: Fingerprint, sample: Fingerprint) -> tuple[Verdict, dict[str, float]]:
+    """The verdict and, if they are related, the cosine of each sampled matrix that matches."""
     matching = Matching(model, sample)
     match_matrices(matching)
-    if judge_kinship(count_matches(matching)).outcome != "related":
-        return {}
+    if (verdict := judge_kinship(count_matches(matching)).outcome) != "related":
+        return verdict, {}
     cosines: dict[str, float] = {}
     for link in matching.links:
         a, b = link.a.load(model), link.b.load(sample)
@@ -48,4 +52,4 @@ def _cosines(model: Fingerprint, sample: Fingerprint) -> dict[str, float]:
             squared(a.sketches).sum(), squared(b.sketches).sum(), line_distances(a, b).sum()
         )
         cosines[link.b.name] = max(found, cosines.get(link.b.name, -1))
-    return cosines
+    return verdict, cosines

@@ -128,6 +128,7 @@ def _summary(plan: ModelPlan, manifest: Manifest, results: Sequence[ShardResult]
         warnings=tuple(warnings),
         run=run if manifest.hints.step else None,
         step=manifest.hints.step,
+        license=manifest.hints.license,
         imported=bool(plan.imported or (plan.adapter and plan.adapter.is_imported)),
     )
 

@@ -95,6 +95,7 @@ async def apply_adapter(
         claimed_parents=(not plan.is_given and own.hints.claimed_parents) or (plan.base,),
         claimed_relation=own.hints.claimed_relation,
         step=own.hints.step,
+        license=own.hints.license,
         aliases=tuple(alias for alias in base.hints.aliases if alias[0] not in present),
     )
     skipped = tuple(entry for entry in base.skipped if entry.name not in present)

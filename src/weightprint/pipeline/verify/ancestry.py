@@ -12,6 +12,7 @@ from weightprint.sources.spec import public_form
 from weightprint.store.store import Store
 
 from .denial import Denial
+from .licenses import license_denials
 from .policy import Policy
 from .subjects import Subject, Subjects
 
@@ -62,7 +63,8 @@ def ancestry_failures(
     policy: Policy, store: Store, named: NamedBases, subject: Subject, confirmed: Sequence[str]
 ) -> Iterator[Failure]:
     """`confirmed` are the parents that the tree has just confirmed for the gate."""
-    if policy.allowed_bases is None and not policy.denied_bases and not policy.claim_confirmed:
+    denies = policy.denied_bases or policy.denied_licenses
+    if policy.allowed_bases is None and not denies and not policy.claim_confirmed:
         return
     model = subject.name
     family = TracedFamily.around(store, *dict.fromkeys((model, *confirmed, *named.denied)))
@@ -73,14 +75,20 @@ def ancestry_failures(
     if policy.allowed_bases is not None and line.isdisjoint(map(tree.original, named.allowed)):
         reason = f"No allowed base is an ancestor or a confirmed parent of {model}."
         yield Failure(rule="allowed_bases", reason=reason)
-    denials = [f"{base} cannot be read, so it cannot be ruled out." for base in named.missing]
-    if policy.denied_bases and (files := first_few(subject.reading.adapter_files)):
-        denials.append(f"The adapter beside the weights was not read, and may be denied: {files}.")
-    if named.denied:
-        # Claims can put a denied base into the model's line. Only the weights can rule it out.
-        denial = Denial(trace(tree.names, family.pairs, tree.load), model, line, confirmed)
-        denials += filter(None, map(denial.reason, named.denied))
-    yield from (Failure(rule="denied_bases", reason=reason) for reason in denials)
+    if not denies:
+        return
+    # Claims can put a denied base into the model's line. Only the weights can rule it out.
+    denial = Denial(trace(tree.names, family.pairs, tree.load), model, line, confirmed)
+    unread = []
+    if files := first_few(subject.reading.adapter_files):
+        unread.append(f"The adapter beside the weights was not read, and may be denied: {files}.")
+    if policy.denied_bases:
+        denials = [f"{base} cannot be read, so it cannot be ruled out." for base in named.missing]
+        denials += (*unread, *filter(None, map(denial.reason, named.denied)))
+        yield from (Failure(rule="denied_bases", reason=reason) for reason in denials)
+    if policy.denied_licenses:
+        denials = [*unread, *license_denials(policy.denied_licenses, store, family, denial)]
+        yield from (Failure(rule="denied_licenses", reason=reason) for reason in denials)
 
 
 def _unconfirmed(family: TracedFamily, model: str) -> Iterator[str]:

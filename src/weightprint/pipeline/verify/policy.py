@@ -13,6 +13,7 @@ from weightprint.errors import UsageError
 class Policy:
     allowed_bases: tuple[str, ...] | None = None
     denied_bases: tuple[str, ...] = ()
+    denied_licenses: tuple[str, ...] = ()
     claim_confirmed: bool = False
     max_drift: float | None = None
     nothing_unread: bool = False
@@ -32,6 +33,7 @@ _SWITCH = (lambda value: isinstance(value, bool), "true or false")
 KEYS: dict[str, tuple[Callable[[object], bool], str]] = {
     "allowed_bases": _NAMES,
     "denied_bases": _NAMES,
+    "denied_licenses": (_is_names, 'a list of licences, such as ["cc-by-nc-4.0"]'),
     "claim_confirmed": _SWITCH,
     "max_drift": (_is_limit, "a number, 0 or more"),
     "nothing_unread": _SWITCH,

@@ -31,14 +31,19 @@ def read_watch_list(settings: Settings) -> WatchList:
     path = settings.watch_list or settings.home / DEFAULT_NAME
     if not settings.watch_list and not path.exists():
         return WatchList()
+    return read_sources(path, "watch list")
+
+
+def read_sources(path: Path, noun: str) -> WatchList:
+    """Any file in the watch list's syntax. `noun` is what an error calls it."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise UsageError(f"Cannot read the watch list {path}: {error.strerror}") from None
+        raise UsageError(f"Cannot read the {noun} {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
-        raise UsageError(f"The watch list {path} is not UTF-8 text. Save it as UTF-8.")
+        raise UsageError(f"The {noun} {path} is not UTF-8 text. Save it as UTF-8.")
     lines = [entry for line in text.splitlines() if (entry := _entry(line.strip()))]
     return WatchList(
         tuple(dict.fromkeys(_anchored(line, path.parent) for line in lines if line[0] != "!")),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from weightprint.grouping import grouped
 from weightprint.reports.families import FamilyLink, families
+from weightprint.reports.licenses import UNDECLARED, LicenseTrail, license_trails
 from weightprint.results import Claim, Lineage, Model
 
 CLAIMED = "Claimed as its parent, and the weights show that it is an ancestor."
@@ -19,6 +20,7 @@ class Descent:
     relatives: tuple[FamilyLink, ...]
     """The other links that end here: indirect, or with no known direction."""
     claims: tuple[Claim, ...]
+    licenses: LicenseTrail
     unread: str | None = None
     """Why relatives may have been missed."""
 
@@ -35,6 +37,13 @@ class Descent:
         )
         yield from (("relative", f"{link.start}: {link.label}") for link in self.relatives)
         yield from ((f"claim:{claim.status}", claim.parent) for claim in self.claims)
+        if self.licenses.own:
+            yield "license", self.licenses.own
+        if self.licenses.own or any(self.licenses.inherited.values()):
+            for name, declared in self.licenses.inherited.items():
+                yield "license:ancestor", f"{name}: {declared or UNDECLARED}"
+        if others := self.licenses.difference:
+            yield "license:differs", others
         if self.unread:
             yield "unread", self.unread
 
@@ -52,6 +61,7 @@ def descents(lineage: Lineage) -> dict[str, Descent]:
             incoming[link.start].append(replace(link, start=link.end, end=link.start))
     pairs = {frozenset((pair.a, pair.b)): pair for pair in lineage.pairs}
     unread = {each.name: each.reason for each in lineage.unread}
+    trails = license_trails(lineage)
 
     def ancestors(name: str) -> list[str]:
         found = [name]
@@ -70,7 +80,12 @@ def descents(lineage: Lineage) -> dict[str, Descent]:
         named = {link.start for link in parents}
         relatives = (link for link in incoming[name] if link.start not in named)
         return Descent(
-            model, tuple(parents), tuple(relatives), tuple(claims[name]), unread.get(name)
+            model,
+            tuple(parents),
+            tuple(relatives),
+            tuple(claims[name]),
+            trails[name],
+            unread.get(name),
         )
 
     return {model.name: descent(model) for model in lineage.models}

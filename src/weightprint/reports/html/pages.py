@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from weightprint.reports import plots, wording
 from weightprint.reports.drift_grid import drift_grid, head_drift
 from weightprint.reports.families import families, worst_first
+from weightprint.reports.licenses import UNDECLARED, license_trails
 from weightprint.results import Claim, Lineage, Model, Pair
 
 from .layout import draw
@@ -56,6 +57,7 @@ def catalogue_page(lineage: Lineage) -> str:
         families=[(family, draw(family)) for family in found if family.links],
         alone=[f.members[0] for f in found if not f.links and f.members[0] not in unread],
         links=links,
+        trails=license_trails(lineage),
     )
 
 
@@ -75,6 +77,7 @@ def _render(template: str, **values: object) -> str:
     style, script = _asset("page.css"), _asset("page.js")
     environment.globals.update(
         words=wording,
+        undeclared=UNDECLARED,
         style=style,
         script=script,
         policy=(

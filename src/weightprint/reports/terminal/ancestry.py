@@ -11,6 +11,7 @@ from rich.tree import Tree
 from weightprint.grouping import grouped
 from weightprint.reports import wording
 from weightprint.reports.families import Family, FamilyLink, families
+from weightprint.reports.licenses import UNDECLARED, LicenseTrail, license_trails
 from weightprint.reports.wording import counted
 from weightprint.results import Claim, Declaration, Descendants, Lineage
 
@@ -30,13 +31,14 @@ def lineage_view(lineage: Lineage) -> RenderableType:
     claims = defaultdict(list, grouped(lineage.claims, lambda claim: claim.model))
     found, unread = families(lineage), {each.name for each in lineage.unread}
     marks = {model.name: ["imported"] for model in lineage.models if model.imported}
-    views: list[RenderableType] = [_tree(f, claims, marks) for f in found if f.links]
+    trails = license_trails(lineage)
+    views: list[RenderableType] = [_tree(f, claims, marks, trails) for f in found if f.links]
     if lineage.forks:
         views.append(Group(*(safe(wording.fork_sentence(fork)) for fork in lineage.forks)))
     if alone := [f.members[0] for f in found if not f.links and f.members[0] not in unread]:
         views.append(loners := Tree(Text("No relatives found", "dim")))
         for name in alone:
-            loners.add(_node(name, marks.get(name, []), claims[name]))
+            loners.add(_node(name, marks.get(name, []), claims[name], trails.get(name)))
     views += unread_view(lineage.unread)
     if unsure := [pair for pair in lineage.pairs if pair.verdict == "inconclusive"]:
         views.append(pairs_table(unsure))
@@ -66,7 +68,12 @@ def declaration_view(found: Declaration) -> RenderableType:
     return _node(found.model, [], found.claims)
 
 
-def _tree(family: Family, claims: dict[str, list[Claim]], marks: dict[str, list[str]]) -> Tree:
+def _tree(
+    family: Family,
+    claims: dict[str, list[Claim]],
+    marks: dict[str, list[str]],
+    trails: dict[str, LicenseTrail],
+) -> Tree:
     """A merge hangs under its heaviest parent, and names them all."""
     incoming, children = defaultdict(list), defaultdict(list)
     for link in sorted(family.links, key=lambda link: -(link.weight or 0)):
@@ -83,7 +90,7 @@ def _tree(family: Family, claims: dict[str, list[Claim]], marks: dict[str, list[
         name, branch, depth = pending.pop()
         above = parent_of.get(name) if depth <= DEEPEST_BRANCH else None
         notes = [*marks.get(name, ()), *_notes(incoming[name], above)]
-        node = branch.add(_node(name, notes, claims[name]))
+        node = branch.add(_node(name, notes, claims[name], trails.get(name)))
         below = node if depth < DEEPEST_BRANCH else branch
         pending += [(child, below, depth + 1) for child in reversed(children[name])]
     return top
@@ -96,8 +103,15 @@ def _notes(incoming: Sequence[FamilyLink], above: str | None) -> list[str]:
     ]
 
 
-def _node(name: str, notes: Sequence[str], claims: Sequence[Claim]) -> Group:
+def _node(
+    name: str, notes: Sequence[str], claims: Sequence[Claim], trail: LicenseTrail | None = None
+) -> Group:
     lines = [safe(note) for note in notes]
+    if trail and (others := trail.difference):
+        own = trail.own or UNDECLARED
+        lines.append(safe(f"licence: {own}, but its ancestry has {others}", STYLES["doubtful"]))
+    elif trail and trail.own:
+        lines.append(safe(f"licence: {trail.own}", "dim"))
     # A run's order shows in the tree itself, unless the weights speak against it.
     for claim in (c for c in claims if c.origin != "run" or c.status != "confirmed"):
         why = "" if claim.status == "confirmed" else f". {claim.reason}"

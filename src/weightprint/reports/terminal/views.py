@@ -15,7 +15,6 @@ from weightprint.reports.drift_grid import drift_grid
 from weightprint.reports.wording import cosine, counted, figure, percent
 from weightprint.results import (
     Diff,
-    Identification,
     Indexed,
     Merge,
     Model,
@@ -123,16 +122,6 @@ def merge_view(merge: Merge) -> RenderableType:
     views: list[RenderableType] = [Group(safe(summary, "bold"), *map(safe, merge.evidence))]
     views.append(table(["", "parent", "weight"], parents, words=2))
     return spaced([*views, table(["layer", *numbers, "residual"], layers)] if layers else views)
-
-
-def identification_view(found: Identification) -> RenderableType:
-    rows = [(match.name, cosine(match.similarity)) for match in found.matches]
-    none = [] if found.unread else [NO_RELATIVES]
-    return Group(
-        *([table(["relative", "similarity"], rows)] if rows else none),
-        *unread_view(found.unread),
-        Text(f"From a sample of {counted(found.bytes_read, 'byte')}.", "dim"),
-    )
 
 
 @dataclass(frozen=True, slots=True)
