@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -56,7 +57,8 @@ def test_config(config, expected):
 )
 def test_card(card, parents, relation):
     checkpoint = plan(WEIGHTS | {"README.md": card.encode()})
-    assert checkpoint.hints == Hints(claimed_parents=parents, claimed_relation=relation)
+    expected = Hints(claimed_parents=parents, claimed_relation=relation)
+    assert replace(checkpoint.hints, license=None) == expected
     assert not checkpoint.warnings
 
 
