@@ -9,6 +9,7 @@ import hashlib
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -59,11 +60,23 @@ class Catalogue:
         maintenance.remove(Store.open(self.settings), hidden)
 
 
+def tree_as_saved(folder: Path, members: list[str], scratch: Path) -> Sequence[Edge]:
+    """Of the folders as Trainer left them. Its checkpoints have no card."""
+    settings = Settings(home=tempfile.mkdtemp(dir=scratch))
+    for member in members:
+        weightprint.index(folder / member, name=member, settings=settings)
+    return weightprint.get_lineage(settings=settings).tree
+
+
 def examine(base: Base, folder: Path, scratch: Path, orders: int, score: Score) -> None:
     truth, before = parents(base), len(score.misses)
     catalogue = Catalogue(folder, ["root", *truth], scratch, f"{base.name}-0")
     score_tree(score, "tree", tree := catalogue.tree(), truth)
-    score_runs(score, tree, (job.models for job in jobs(base) if job.save_every))
+    runs = [job.models for job in jobs(base) if job.save_every]
+    score_runs(score, "runs in order", tree, runs)
+    for run in runs:
+        saved = tree_as_saved(folder, ["root", *run], scratch)
+        score_runs(score, "runs in order, with trainer_state.json", saved, [["root", *run]])
     fine_tunes = {job.models[-1]: job.parent for job in jobs(base) if job.steps}
     score_pairs(score, catalogue.pairs_alone(), truth, fine_tunes, cache(catalogue.moved))
     for order in range(1, orders):

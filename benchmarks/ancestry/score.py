@@ -48,10 +48,10 @@ def score_tree(
         score.note(f"{label}: not otherwise wrong", is_right, f"{parent} -> {child}")
 
 
-def score_runs(score: Score, tree: Iterable[Edge], runs: Iterable[list[str]]) -> None:
+def score_runs(score: Score, label: str, tree: Iterable[Edge], runs: Iterable[list[str]]) -> None:
     edges = {(edge.parent, edge.child) for edge in tree}
     for run in runs:
-        score.note("runs in order", edges >= set(pairwise(run)), run[0])
+        score.note(label, edges >= set(pairwise(run)), run[0])
 
 
 def score_pairs(

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from tests.support import edits
 from tests.support.command import document, refusal, weightprint
 from tests.support.models import save
-from tests.support.training import BLOCKS, EMBEDDING, pretrained, run, trained
+from tests.support.training import BLOCKS, EMBEDDING, HEAD, pretrained, run, trained
 
 RATE = 1.5e-3
 
@@ -97,13 +97,26 @@ def test_a_short_run_is_a_chain_and_no_merge(index):
     assert edges(field="weight") == {(PARENTS[step], step): None for step in STEPS}
 
 
-def test_a_pruned_copy_comes_after_its_original(index):
+def pruned(tensors):
     def two_of_four(x):
         ranks = np.abs(x).reshape(-1, 4).argsort().argsort()
         return x * (ranks.reshape(x.shape) > 1)
 
-    a = family()["a"]
-    index("root", "a", "b", sparse=a | {n: two_of_four(a[n]) for block in BLOCKS for n in block})
+    return tensors | {name: two_of_four(tensors[name]) for block in BLOCKS for name in block}
+
+
+def halved(tensors):
+    return {name: x.astype(ml_dtypes.bfloat16) for name, x in tensors.items()}
+
+
+def test_a_table_that_two_children_rounded_alike_makes_neither_a_parent(index):
+    frozen = family()["a"] | {EMBEDDING: pretrained()[EMBEDDING], HEAD: pretrained()[HEAD]}
+    index("root", "b", frozen=halved(frozen), sparse=halved(pruned(pretrained())))
+    assert {parent for parent, child in edges() if child == "sparse"} == {"root"}
+
+
+def test_a_pruned_copy_comes_after_its_original(index):
+    index("root", "a", "b", sparse=pruned(family()["a"]))
     assert set(edges()) == {("root", "a"), ("root", "b"), ("a", "sparse")}
     assert not document("verify", "sparse", "--base", "b", code=1)["ok"]
 
@@ -193,12 +206,14 @@ def test_a_child_of_a_merge_leaves_the_other_edges_alone(index):
     assert edges().keys() >= {("root", "a"), ("root", "b"), ("a", "linear"), ("b", "linear")}
 
 
-def test_a_child_may_name_a_rounded_copy_of_its_parent(index):
-    half = {name: x.astype(ml_dtypes.bfloat16) for name, x in family()["a"].items()}
+def test_a_child_may_name_a_rounded_copy_of_its_parent(index, tmp_path):
+    half = halved(family()["a"])
     index("root", "a", "b", half=half, child=trained(half, 3, rate=RATE), cards={"child": "half"})
     assert statuses() == {("child", "half"): "confirmed"}
     assert [each["name"] for each in document("descendants", "half")["possible"]] == ["child"]
     assert not document("verify", "b", "--base", "half", code=1)["ok"]
+    (policy := tmp_path / "policy.toml").write_text('denied_bases = ["half"]')
+    assert not document("verify", "child", "--base", "a", "--policy", policy, code=1)["ok"]
 
 
 def test_added_tokens_do_not_make_a_sibling_the_parent(index):
@@ -283,6 +298,7 @@ def test_a_declaration_never_overrides_the_weights(index):
         assert edges() == before
     document("declare", "b", "--parent", "root")
     assert edges()["root", "b"] == "both"
+    assert document("verify", "b")["pair"]["a"] == "root"
 
 
 def test_a_declaration_must_say_one_thing(index):

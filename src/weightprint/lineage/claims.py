@@ -99,7 +99,7 @@ def doubt(found: Ancestry, claimed: Assertion, others: Sequence[Assertion]) -> s
     """Why a relative that the tree does not show above a model is probably not its ancestor."""
     claimed = lifted(found, claimed)
     model, parent = claimed.model, claimed.parent
-    pair, kept = found.pair(parent, model), found.equal_tensors
+    pair, kept = found.pair(parent, model), found.kept_tensors
     if shown := [
         name
         for name, edge in found.edges_into(model).items()

@@ -9,6 +9,7 @@ from weightprint.fingerprint.model import Fingerprint
 from weightprint.formats.roles import has_gguf_names
 from weightprint.grouping import DisjointSets, grouped
 from weightprint.lineage import rules
+from weightprint.lineage.pair.alignment import Alignment, search
 from weightprint.lineage.pair.compare import compare, flipped
 from weightprint.lineage.statistics import is_constant
 from weightprint.results import Edge, Pair, Side, UnseenFork
@@ -31,6 +32,7 @@ class Ancestry:
         self.derived: set[str] = set()
         """The models that only round their parent's weights, or leave some out."""
         self._pairs = {(pair.a, pair.b): pair for pair in self.related}
+        self.kept_tensors = cache(self._kept_tensors)
         self._originals: dict[str, str] = {}
         copies = DisjointSets(names, ((p.a, p.b) for p in self.related if self._are_copies(p)))
         for group in grouped(self.names, copies.leader).values():
@@ -93,11 +95,15 @@ class Ancestry:
             name = next(iter(self.edges_into(name)))
         return name
 
-    def equal_tensors(self, one: str, other: str) -> int:
-        theirs = {tensor.hash for tensor in self.load(one).tensors.values()}
-        return sum(
-            t.hash in theirs and not is_constant(t) for t in self.load(other).tensors.values()
-        )
+    def _kept_tensors(self, one: str, other: str) -> int:
+        """How many of one model's tensors the other holds, but for rounding."""
+        first, second = self.load(one), self.load(other)
+        theirs = {tensor.hash for tensor in first.tensors.values()}
+        kept = {name for name, tensor in second.tensors.items() if tensor.hash in theirs}
+        if _storages(first) != _storages(second):
+            measures = Alignment.complete(search(first, second)).measures
+            kept.update(m.link.b.name for m in measures if m.state == "rounded")
+        return sum(not is_constant(second.tensors[name]) for name in kept)
 
     def holds_part(self, name: str, other: str) -> bool:
         """Whether a model holds some of the change that made another, as a merge with it would."""
@@ -109,7 +115,7 @@ class Ancestry:
             return bool(changed) and all(held)
         if (older := parents[0]) == name:
             return False
-        if self.equal_tensors(other, name) > self.equal_tensors(older, name):
+        if self.kept_tensors(other, name) > self.kept_tensors(older, name):
             return True
         paths = self.fitted.get(other)
         if paths is None or not {older, name} <= paths.place.keys():
@@ -172,6 +178,10 @@ class Ancestry:
             reason = "Alone, one would look older, but their family puts neither above the other."
             return _with_direction(pair, None, reason, None)
         return pair
+
+
+def _storages(model: Fingerprint) -> set[str]:
+    return {tensor.storage for tensor in model.tensors.values()}
 
 
 def _as_edge_into(name: str, edge: Edge) -> Edge:

@@ -103,7 +103,7 @@ def _hang(found: Ancestry, child: str, shown: list[Edge]) -> None:
         found.parents[child] = {direct[0].parent: direct[0]}
         return
     # Pruning moves a model far from all its relatives, but leaves some of its parent's tensors.
-    kept = [found.equal_tensors(edge.parent, child) if edges[1:] else 0 for edge in edges]
+    kept = [found.kept_tensors(edge.parent, child) if edges[1:] else 0 for edge in edges]
     best = edges[kept.index(max(kept))]
     if not found.parents[child] or (edges[1:] and kept.count(max(kept)) == 1):
         found.parents[child] = {best.parent: best}

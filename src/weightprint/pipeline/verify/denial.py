@@ -74,6 +74,8 @@ class Denial:
         """Whether the weights show that `base` came later than a model, or on another branch."""
         if self.measured.descends(base, name):
             return True
+        if self.measured.may_stand_for(base, name):
+            return False
         fork, above = self.measured.pair(base, name).fork, self.measured.paths(name)
         # An indirect edge leaves room for the base in between.
         branches = (above[common] for common in above.keys() & self.measured.paths(base).keys())

@@ -51,12 +51,14 @@ def _judge(
 ) -> Verification:
     session, policy = subjects.session, given or Policy()
     card = session.store.version(child.name).model
-    if base is None and not card.claimed_parents:
+    if base is not None:
+        parents = [subjects.read(base)]
+    elif named_parents := card.claimed_parents or session.store.declarations.all().get(card.name):
+        parents = [subjects.read_parent(name, card.name) for name in named_parents]
+    else:
         raise UsageError(
             f"{card.name} names no base_model in its card. Give its parent with --base."
         )
-    claimed = (subjects.read_parent(name, card.name) for name in card.claimed_parents)
-    parents = list(claimed) if base is None else [subjects.read(base)]
     # The policy's bases are read before anything is judged, since each may change the tree.
     named = NamedBases.read(policy, subjects, child.name, [parent.name for parent in parents])
     relation = card.claimed_relation if base is None and expect is None else None
