@@ -71,6 +71,7 @@ DERIVED = {
     "keeps the first layer": lambda: student([0, 3, 6]),
     "keeps the last layer": lambda: student([5, 8, 11]),
     "more tokens": lambda: BASE | {TABLE: np.vstack([BASE[TABLE], llama(9)[TABLE]])},
+    "a narrow head": lambda: BASE | {"head": BASE[TABLE][:10], "stem": BASE[TABLE][50:, :27]},
     "transposed": lambda: {name: tensor.T for name, tensor in BASE.items()},
     "numbered names": lambda: {f"t{n}": tensor for n, tensor in enumerate(BASE.values())},
 }
@@ -160,6 +161,12 @@ def test_what_cannot_be_read_is_unchecked_and_not_unrelated(hub, tmp_path):
 def test_one_shared_matrix_settles_nothing(tmp_path):
     grafted = save(tmp_path / "grafted", llama(7) | {TABLE: BASE[TABLE]})
     assert statuses(identify(grafted, against="base")) == {"base": "unchecked"}
+
+
+def test_a_sample_of_zeros_rules_nothing_out(tmp_path):
+    blank = save(tmp_path / "blank", {name: tensor * 0 for name, tensor in BASE.items()})
+    assert statuses(identify(blank, against="base")) == {"base": "unchecked"}
+    assert statuses(identify("base", against=blank)) == {"blank": "unchecked"}
 
 
 def test_an_empty_answer_says_what_was_searched_and_leaves_the_hub_alone(hub):

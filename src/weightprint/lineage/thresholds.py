@@ -79,6 +79,9 @@ PROFILE_SHARE, PROFILE_QUORUM = 0.25, (4, 12)
 have like norms in strangers, and a model has up to three of those."""
 UNREAD_LIMIT = 0.5
 """With more of a model unread than read, finding nothing shows nothing."""
+CORNER_COSINE = 0.16
+"""A reference is matched in full if two sampled corners have this cosine: five standard errors of
+chance for 32 × 32 values, and well under what their sketches need to reach `MATCH_Z`."""
 PASS_SCORE = 20.0
 """The score that passes the catalogue's screen. About one stranger in 100,000 reaches it."""
 INVARIANT_FREEDOM = 0.6

@@ -24,7 +24,7 @@ class LicenseTrail:
 
 def difference(own: str | None, others: Iterable[tuple[str, str | None]]) -> str:
     """Each declared licence that is not `own`, with the models that declare it."""
-    differing = [(name, other) for name, other in others if other and other != own]
+    differing = dict.fromkeys((name, other) for name, other in others if other and other != own)
     return "; ".join(
         f"{other} ({first_few(name for name, _ in models)})"
         for other, models in grouped(differing, lambda entry: entry[1]).items()

@@ -47,7 +47,7 @@ async def identify_source(
         unread.insert(0, mostly_unread(files.location, share))
     searched: list[Reference] = []
     if references:
-        corners = fingerprint_arrays({m.name: sampling.corner(rows[m.name]) for m in ends})
+        corners = {matrix.name: sampling.corner(rows[matrix.name]) for matrix in ends}
         found, searched = await search_references(
             store, references, shapes_of(checkpoint), corners, credentials
         )

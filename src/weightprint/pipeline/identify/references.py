@@ -1,13 +1,15 @@
 """Look for a sample's relatives among references: models that were never indexed."""
 
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from weightprint.concurrency import map_at_once
 from weightprint.errors import FormatError, SourceError, UsageError
 from weightprint.fingerprint.arrays import fingerprint_arrays
 from weightprint.fingerprint.model import Fingerprint
+from weightprint.formats.encodings.base import Floats
+from weightprint.lineage.search.corners import may_share
 from weightprint.lineage.search.identify import hold_against, ranked
 from weightprint.lineage.thresholds import UNREAD_LIMIT
 from weightprint.pipeline.resolve import opened
@@ -23,6 +25,15 @@ UNSETTLED = "The samples do not settle it. Use: weightprint compare"
 
 
 @dataclass(frozen=True, slots=True)
+class _Question:
+    """What is known of the model to identify."""
+
+    shapes: Set[Shape]
+    corners: Mapping[str, Floats]
+    fingerprint: Fingerprint
+
+
+@dataclass(frozen=True, slots=True)
 class _Finding:
     location: str
     reference: Reference
@@ -34,10 +45,11 @@ async def search_references(
     store: Store,
     specs: Sequence[str],
     shapes: Set[Shape],
-    corners: Fingerprint,
+    corners: Mapping[str, Floats],
     credentials: Credentials | None,
 ) -> tuple[list[Match], list[Reference]]:
     """The matches, and what came of each reference. One that fails does not stop the others."""
+    asked = _Question(shapes, corners, fingerprint_arrays(corners))
 
     async def look(spec: str) -> _Finding:
         try:
@@ -47,7 +59,7 @@ async def search_references(
             shown = public_form(spec)
             return _Finding(shown, Reference(name=shown, status="unchecked", reason=str(error)))
         reference = Reference(name=source.default_name, status="no-match", bytes_read=bytes_read)
-        return _judged(_Finding(source.location, reference, sample), sample, shapes, corners)
+        return _judged(_Finding(source.location, reference, sample), sample, asked)
 
     # A reference's headers take one request after another, so it fills one connection at most.
     looked = await map_at_once(look, specs, 2 * store.settings.connections)
@@ -60,12 +72,12 @@ async def search_references(
     return matches, [replace(finding.reference, name=name) for name, finding in findings.items()]
 
 
-def _judged(found: _Finding, sample: Sample, shapes: Set[Shape], corners: Fingerprint) -> _Finding:
+def _judged(found: _Finding, sample: Sample, asked: _Question) -> _Finding:
     reference, doubt = found.reference, ""
-    if not sample.could_match(shapes):
+    if not sample.could_match(asked.shapes):
         reference = replace(reference, status="other-shapes")
-    else:
-        verdict, cosines = hold_against(fingerprint_arrays(sample.corners()), corners)
+    elif may_share(asked.corners.values(), (corners := sample.corners()).values()):
+        verdict, cosines = hold_against(fingerprint_arrays(corners), asked.fingerprint)
         if cosines:
             return replace(found, reference=replace(reference, status="matched"), cosines=cosines)
         doubt = "" if verdict == "unrelated" else UNSETTLED

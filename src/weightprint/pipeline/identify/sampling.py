@@ -13,10 +13,11 @@ from weightprint.formats.encodings.rows import read_rows
 from weightprint.formats.model import Checkpoint, Matrix
 from weightprint.grouping import grouped
 from weightprint.lineage.match.links import dimensions, spread
+from weightprint.lineage.search.corners import SIDE
 from weightprint.lineage.statistics import is_testable
 from weightprint.sources.base import Source
 
-SAMPLED_ROWS = 32
+SAMPLED_ROWS = SIDE
 MAX_REQUESTS = 64
 SAMPLED_SHARE = 0.0035
 """Of the weights' bytes, which leaves room for the headers within 0.5% of the checkpoint."""
@@ -71,7 +72,7 @@ async def read_sample(source: Source, chosen: Sequence[Matrix]) -> dict[str, Flo
 
 def corner(rows: Floats) -> Floats:
     """The square that the first rows share with the first columns, so a transposed copy has it."""
-    return np.ascontiguousarray(rows[:, :SAMPLED_ROWS])
+    return np.ascontiguousarray(rows[:, :SIDE], np.float32)
 
 
 def sampled_bytes(chosen: Iterable[Matrix]) -> int:
