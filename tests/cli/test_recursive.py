@@ -4,12 +4,16 @@ import shutil
 
 import anyio
 import fsspec
+import numpy as np
 import pytest
+import safetensors.numpy
 
 import weightprint
 from tests.support import command
+from tests.support.checkpoints import names_in, plan
 from tests.support.command import document, refusal
 from tests.support.models import llama, save
+from tests.support.pytorch import zipped
 from tests.support.stores import cache_snapshot, ollama_model
 from weightprint.pipeline.watch.recheck import list_rechecks
 from weightprint.store.store import Store
@@ -73,14 +77,57 @@ def test_a_broken_model_is_an_error_and_stops_no_other(runs, tmp_path):
     assert "No model" in refusal("index", tmp_path / "empty", "--recursive")
 
 
-def test_a_file_that_yields_to_its_neighbours_is_listed(tmp_path):
-    top = save(tmp_path / "loose", small())
-    (top / "model.safetensors").rename(top / "anime.safetensors")
-    shutil.copy(top / "anime.safetensors", top / "photo.safetensors")
-    touch(top, "model.ckpt")
-    result = document("index", top, "--recursive")
-    assert names(result) == ["anime.safetensors", "photo.safetensors"]
-    assert ["model.ckpt" in entry["reason"] for entry in result["skipped"]] == [True]
+def write(top, *files):
+    """A model of its own in each file."""
+    for seed, name in enumerate(files):
+        weights = {"w": np.random.default_rng(seed).standard_normal((40, 48), np.float32)}
+        touch(top, name)
+        is_torch = not name.endswith(".safetensors")
+        (top / name).write_bytes(zipped(weights) if is_torch else safetensors.numpy.save(weights))
+    return top
+
+
+def sources(result, top):
+    return {model["source"].removeprefix(str(top)).strip("/") for model in result["models"]}
+
+
+def test_no_weight_file_is_passed_over_in_silence(tmp_path):
+    loose = "loose/anime.safetensors", "loose/photo.safetensors", "loose/model.ckpt"
+    write(tmp_path, *loose, "run/model.ckpt", "run/model-v1.ckpt", "run/model.onnx")
+    write(tmp_path, "hub/model.safetensors", "hub/pytorch_model.bin", "hub/projector.pt")
+    write(tmp_path, "stray/pytorch_model.bin", "stray/value_head.safetensors")
+    for folder in ("hub", "stray"):
+        (tmp_path / folder / "config.json").write_text("{}")
+    result = document("index", tmp_path, "--recursive")
+    others = "run", "run/model-v1.ckpt", "hub", "stray", "stray/pytorch_model.bin"
+    assert sources(result, tmp_path) == {*loose, *others}
+    assert ["projector.pt" in entry["reason"] for entry in result["skipped"]] == [True]
+    assert "ignored pytorch_model.bin" in plan(tmp_path / "stray").warnings[0]
+    assert plan(tmp_path / "hub").warnings == (
+        "Chose model.safetensors, and ignored projector.pt.",
+    )
+
+
+def test_checkpoints_inside_a_models_folder_are_models_of_their_own(tmp_path):
+    unet = "unet/diffusion_pytorch_model.safetensors"
+    write(tmp_path, f"sd/{unet}", f"sd/checkpoint-500/{unet}")
+    (tmp_path / "sd/model_index.json").write_text('{"unet": ["diffusers", "UNet2DModel"]}')
+    write(tmp_path, *(f"st/{inner}model.safetensors" for inner in ("", "2_Dense/", "100_steps/")))
+    found = sources(document("index", tmp_path, "--recursive"), tmp_path)
+    assert found == {"sd", "sd/checkpoint-500/unet", "st", "st/100_steps"}
+    assert names_in(plan(tmp_path / "st")) == {"w", "2_Dense.w"}
+
+
+def test_a_given_base_is_for_the_adapters_alone(tmp_path):
+    base = save(tmp_path / "base", small())
+    module = "base_model.model.model.layers.0.self_attn.q_proj"
+    factors = {"lora_A.weight": (4, 64), "lora_B.weight": (64, 4)}
+    lora = {f"{module}.{end}": np.full(shape, 0.01, "f4") for end, shape in factors.items()}
+    save(tmp_path / "tuned", lora, config=None)
+    (tmp_path / "tuned/model.safetensors").rename(tmp_path / "tuned/adapter_model.safetensors")
+    (tmp_path / "tuned/adapter_config.json").write_text('{"r": 4, "lora_alpha": 8}')
+    assert names(document("index", tmp_path, "--recursive", "--base", base)) == ["base", "tuned"]
+    assert weightprint.compare("base", "tuned").verdict == "related"
 
 
 def test_a_bucket_prefix(runs):

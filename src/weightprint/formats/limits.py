@@ -17,6 +17,8 @@ MAX_NESTING = 16  # a valid header nests 3 deep
 MAX_METADATA_VALUES = 1_000_000  # in a safetensors header; training tools write a few hundred
 MAX_GGUF_VALUES = 100_000  # keys and nested arrays together; real files have under a hundred
 MAX_HEADER_STEPS = 5_000_000  # a pickle's opcodes or ONNX's fields; a tensor takes about 30
+MAX_REPEATS = 128  # of a model's bytes, by tensors that share them; a tied layer has some dozens
+FREE_REPEATED_BYTES = 1 << 26  # besides, for the expanded masks of a small model
 MAX_SIDE_FILE_BYTES = 100_000_000  # an index, config, card or tokenizer; the largest is a third
 MAX_TOKENS = 1 << 21  # eight times the largest vocabulary
 

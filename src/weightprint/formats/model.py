@@ -82,6 +82,8 @@ class Header:
     warnings: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
     """The other files in which its tensors lie."""
+    code: frozenset[str] = frozenset()
+    """The functions and classes that its own loader would call, beyond those that make data."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -217,6 +219,10 @@ class Checkpoint:
     """Where a GGUF file keeps its vocabulary."""
     embedded_config: dict[str, object] = field(default_factory=dict, repr=False)
     """The header's keys, where a file stands alone and holds its own config and tokenizer."""
+    code: frozenset[str] = frozenset()
+    """What its pickles would call if they were loaded, beyond what makes tensors and plain data."""
+    graph_files: tuple[str, ...] = ()
+    """Those of `files` that hold a graph of operators, or its constants, around the weights."""
 
     @property
     def matrices(self) -> list[Matrix]:

@@ -122,3 +122,40 @@ def test_an_export_on_the_hub_has_its_sources_weights(tmp_path):
     assert (
         weightprint.compare(export, quantized, settings=Settings(home=tmp_path)).kind == "quantized"
     )
+
+
+def test_parameters_that_the_exporter_merged_or_nested_get_their_names():
+    nodes = [
+        node("Identity", ["norm.0.weight"], "norm.1.weight"),
+        node("Identity", ["norm.0.weight"], "/norm/Identity_output_0"),
+        node("MatMul", ["x", "onnx::MatMul_7"], "a", "/layer.0/mlp/mlp.2/MatMul"),
+    ]
+    content = model([tensor("norm.0.weight", W[0]), tensor("onnx::MatMul_7", W)], nodes)
+    expected = {"norm.0.weight": W[0], "norm.1.weight": W[0], "layer.0.mlp.2.weight": W.T}
+    assert_same(logical_values({"model.onnx": content}), expected)
+
+
+def test_a_weight_named_as_a_scale_is_read_in_a_quantized_model():
+    nodes = [node("Mul", ["x", "norm.scale"], "a"), node("QuantizeLinear", ["a", "a_scale"], "b")]
+    content = model([tensor("norm.scale", W[0]), tensor("a_scale", W[0, :1])], nodes)
+    assert names_in(plan({"model.onnx": content})) == {"norm.scale"}
+
+
+def test_the_gate_says_that_a_graph_changed_and_not_for_weights(tmp_path):
+    weights = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+
+    def written(name, operator="Relu", factor=1.0, values=weights):
+        scalar = field(5, tensor("", np.array(factor, "f4")))
+        nodes = [node("Constant", [], "c", attribute=scalar), node(operator, ["w", "c"], "y")]
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "model.onnx").write_bytes(model([tensor("w", values)], nodes))
+        return tmp_path / name
+
+    def changes(other):
+        result = weightprint.verify(other, base=base, settings=Settings(home=tmp_path / "home"))
+        return [(side.file, side.change) for side in result.side_files]
+
+    base = written("base")
+    assert changes(written("operator", "Tanh")) == [("(graph)", "changed")]
+    assert changes(written("scalar", factor=2.0)) == [("(graph)", "changed")]
+    assert changes(written("tuned", values=weights + np.float32(0.01))) == []

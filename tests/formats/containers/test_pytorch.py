@@ -332,3 +332,41 @@ def test_an_incomplete_distributed_checkpoint_is_refused(change, cause):
     files.pop(change.get("without"), None)
     with pytest.raises(FormatError, match=cause):
         plan(files)
+
+
+@both_layouts
+@pytest.mark.parametrize("name", ["os.mkdir", "torch.nn.modules.module.torch.load"])
+def test_a_copy_whose_pickle_names_new_code_fails_the_gate(tmp_path, write, name):
+    result = gate(tmp_path, {FILE: write(STATE | {"note": Call(name, ("ran",))})}, STATE)
+    (failure,) = result.failures
+    assert (result.pair.kind, failure.rule, name in failure.reason) == ("identical", "loader", True)
+    assert [side.file for side in result.side_files] == ["(pickle)"]
+
+
+def test_code_is_found_in_every_pickle_that_describes_the_weights():
+    call = Call("os.mkdir", ("ran",))
+    version, planted = Writer().dumps(1001), Writer().dumps(call)
+    assert plan({FILE: legacy(STATE).replace(version, planted, 1)}).code == {"os.mkdir"}
+    files = distributed({("w",): STATE["a.weight"]})
+    files[".metadata"] = files[".metadata"][:-1] + Writer().opcodes(call) + b"0."
+    assert "os.mkdir" in plan(files).code
+
+
+def test_an_optimizer_object_is_training_state_and_a_lone_parameter_is_not():
+    one = np.ones(1, "f4")
+    slots = {Call("builtins.object"): {"step": one}, Call("builtins.object"): {"step": one}}
+    scheduler = Call("torch.optim.lr_scheduler.StepLR", (), {"held": slots})
+    temperature = Call("torch._utils._rebuild_parameter", (one, True, None))
+    saved = {"model": STATE, "steps": scheduler, "optimizer": slots, "loss": one, "t": temperature}
+    found = plan({FILE: zipped(saved)})
+    assert names_in(found) == {*STATE, "t"}
+    assert {(s.name, s.unread_values) for s in found.skipped} == {
+        *(("steps", 0), ("optimizer", 0), ("loss", 0))
+    }
+
+
+@pytest.mark.parametrize("view", [np.broadcast_to(np.ones(1, "f4"), 1 << 21), normal(512, 512)])
+def test_a_small_file_cannot_describe_a_huge_model(view):
+    assert len(plan({FILE: zipped([view] * 24)}).matrices) == 24
+    with pytest.raises(FormatError, match="repeat the same bytes"):
+        plan({FILE: zipped([view] * 300)})

@@ -20,7 +20,6 @@ PIPELINE_INDEX = "model_index.json"
 FOLDER_MARKS = (PIPELINE_INDEX, "config.json", "adapter_config.json")
 """Pointing at one of these means its folder."""
 _WEIGHTLESS = re.compile(r"Scheduler|Tokenizer|Processor|FeatureExtractor|Guidance")
-_SENTENCE_TRANSFORMERS_MODULE = re.compile(r"\d+_\w+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +71,7 @@ async def find_layout(source: Source) -> Layout:
 async def _folder_layout(source: Source) -> Layout:
     names = await source.names()
     is_unlisted = set(names) <= {source.selected}
-    declared = await _declared(source) if is_unlisted or PIPELINE_INDEX in names else []
+    declared = await declared_networks(source) if is_unlisted or PIPELINE_INDEX in names else []
     if is_unlisted:
         names = await _probe(source, declared or [""])
     folders = grouped(filter(sets.is_weights, names), posixpath.dirname)
@@ -90,20 +89,24 @@ async def _folder_layout(source: Source) -> Layout:
     ignored = sorted(
         n for files in folders.values() for n in files if sets.header_file(n) not in used
     )
-    # Many repositories keep a PyTorch or ONNX copy beside their safetensors, which is no news.
-    is_fallback = not any(sets.is_weights(n) and not sets.is_fallback(n) for n in used if n)
-    if rivals := [
-        name for name in ignored if is_fallback or not sets.is_fallback(name) or "adapter" in name
-    ]:
+    if rivals := [n for n in ignored if not any(_is_usual_copy(n, each) for each in components)]:
         chosen = first_few(component.index or component.files[0] for component in components)
         warnings.append(f"Chose {chosen}, and ignored {first_few(rivals)}.")
     warnings += [f"Left out {entry.name}: {entry.reason}." for entry in skipped]
     return Layout(tuple(components), tuple(ignored), tuple(skipped), tuple(warnings))
 
 
-async def _declared(source: Source) -> list[str]:
+def _is_usual_copy(name: str, chosen: Component) -> bool:
+    """Many repositories keep a PyTorch or ONNX copy with their safetensors, which is no news."""
+    if not sets.is_fallback(name) or any(map(sets.is_fallback, chosen.files)):
+        return False
+    copy, own = WeightSet((name,)), WeightSet((chosen.index,) if chosen.index else chosen.files)
+    return copy.may_copy(own) and (copy.is_export or name.startswith(chosen.beside("")))
+
+
+async def declared_networks(source: Source, folder: str = "") -> list[str]:
     """The components that a pipeline's index names and that hold weights."""
-    file = await open_if_present(source, PIPELINE_INDEX)
+    file = await open_if_present(source, folder + PIPELINE_INDEX)
     entries = await read_json(file) if file else {}
     kinds = {
         folder: kind for folder, kind in entries.items() if isinstance(kind, list) and any(kind)
@@ -141,8 +144,7 @@ def _one_model(
     location: str, names: Sequence[str], folders: Mapping[str, list[str]]
 ) -> dict[str, str]:
     if "" in folders:
-        modules = filter(_SENTENCE_TRANSFORMERS_MODULE.match, folders)
-        # A run's `100_steps/last.pt` is no module.
+        modules = filter(sets.MODULE_FOLDER.fullmatch, folders)
         return {"": ""} | _children(f for f in modules if any(map(_may_be_module, folders[f])))
     beside = [name for name in names if "/" not in name]
     if not folders or any(map(sets.is_foreign, beside)):

@@ -26,6 +26,7 @@ _RANKS = [
         r"rank(\d{1,5})\.safetensors",  # TensorRT-LLM
     )
 ]
+_RANK_COUNT = re.compile(r"(?s).*(?:-mp|_world_size_)(\d{1,5})(?:_rank_\d+)?\.\w+")
 _FLAT = re.compile(r"(^|\.)_?flat_param(_\d+)?$")
 
 REASON = (
@@ -34,9 +35,13 @@ REASON = (
 )
 
 
+def _rank_in(name: str, patterns: Iterable[re.Pattern[str]] = _RANKS) -> re.Match[str] | None:
+    return next(filter(None, (each.fullmatch(name) for each in patterns)), None)
+
+
 def peer_of(name: str) -> str | None:
     """The file of another rank, if `name` is named as one of several ranks would be."""
-    if not (found := next(filter(None, (each.fullmatch(name) for each in _RANKS)), None)):
+    if not (found := _rank_in(name)):
         return None
     width = 2 if r"(\d\d)" in found.re.pattern else 1
     other = f"{int(not int(found[1])):0{width}}"
@@ -46,13 +51,13 @@ def peer_of(name: str) -> str | None:
 def ranks_among(names: Iterable[str]) -> list[str]:
     """A run on one device writes a rank 0 alone, and that is the whole model."""
     present = set(names)
-    return sorted(name for name in present if peer_of(name) in present or _is_later(name))
+    return sorted(name for name in present if peer_of(name) in present or _is_piece(name))
 
 
-def _is_later(name: str) -> bool:
-    """Whether it is surely a rank above 0. `rank16.safetensors` may as well be a LoRA."""
-    found = next(filter(None, (each.fullmatch(name) for each in _RANKS[:-1])), None)
-    return bool(found and int(found[1]))
+def _is_piece(name: str) -> bool:
+    """Whether its name alone shows other ranks. `rank16.safetensors` may as well be a LoRA."""
+    found, count = _rank_in(name, _RANKS[:-1]), _RANK_COUNT.fullmatch(name)
+    return bool(found and (int(found[1]) or (count and int(count[1]) > 1)))
 
 
 def refuse_ranks(location: str, names: Iterable[str]) -> None:
@@ -60,13 +65,19 @@ def refuse_ranks(location: str, names: Iterable[str]) -> None:
         raise FormatError(f"{location}: {first_few(ranks)}: these are {REASON}")
 
 
-async def refuse_if_rank(source: Source, name: str) -> None:
-    """For a file that was chosen, whose neighbours may not have been listed."""
-    if peer := peer_of(name):
-        refuse_ranks(source.location, [name, peer][: 1 + bool(await open_if_present(source, peer))])
-    # Megatron gives each rank a folder, so the others lie outside the source.
-    elif _is_later(path := posixpath.join(source.location.removesuffix(name), name)):
-        refuse_ranks(source.location, [path])
+async def check_rank(source: Source, name: str) -> list[str]:
+    """Refuse a chosen file that is one rank of several, and give a warning if it may be."""
+    # Megatron gives each rank a folder, so the others may lie outside the source.
+    path = posixpath.join(source.location.removesuffix(name), name)
+    peer = peer_of(name)
+    is_paired = peer and await open_if_present(source, peer)
+    refuse_ranks(source.location, [name, peer] if peer and is_paired else [name if peer else path])
+    if (found := _rank_in(path)) and not int(found[1]) and not _RANK_COUNT.fullmatch(name):
+        return [
+            f"{name} is named as rank 0 of a distributed run, and no other rank was found. "
+            "If the run had others, this is a piece of each weight, not the model."
+        ]
+    return []
 
 
 def refuse_flat_parameters(location: str, names: Iterable[str]) -> None:

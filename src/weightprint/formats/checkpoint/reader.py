@@ -63,6 +63,13 @@ async def read_checkpoint(source: Source, selection: Selection = EVERYTHING) -> 
         stored={name: t for each in networks for name, t in each.contents.tensors.items()},
         tokens=network.weights.tokens,
         embedded_config=dict(network.config) if network.contents.container.is_standalone else {},
+        code=frozenset(name for each in networks for name in each.contents.code),
+        graph_files=tuple(
+            name
+            for component, each in zip(layout.components, networks, strict=True)
+            if each.contents.container.is_export
+            for name in (*component.files, *each.contents.linked_files)
+        ),
     )
     _check_names(source.location, checkpoint)
     checkpoint = select(source.location, checkpoint, selection)
@@ -79,7 +86,8 @@ async def _find_whole_model(source: Source) -> Layout:
             ranks.refuse_ranks(source.location, await source.names())
         raise
     for component in layout.components:
-        await ranks.refuse_if_rank(source, component.files[0])
+        doubts = await ranks.check_rank(source, component.files[0])
+        layout = replace(layout, warnings=(*layout.warnings, *doubts))
     return layout
 
 

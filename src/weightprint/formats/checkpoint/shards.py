@@ -1,14 +1,17 @@
 """Read the headers of one network's files, and check that together they are whole."""
 
+import math
 import posixpath
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from weightprint.concurrency import map_at_once
 from weightprint.errors import FormatError, SourceNotFoundError, first_few
+from weightprint.formats import limits
 from weightprint.formats.containers import CONTAINERS, read_header
 from weightprint.formats.containers.base import Container
-from weightprint.formats.limits import MAX_TENSORS, check_limit, quoted
+from weightprint.formats.encodings.tiles import SMALL_BYTES
+from weightprint.formats.limits import check_limit, quoted
 from weightprint.formats.model import Header, Skipped, StoredTensor
 from weightprint.sources.base import Source
 
@@ -29,6 +32,7 @@ class Contents:
     warnings: tuple[str, ...]
     linked_files: tuple[str, ...] = ()
     """Those that the headers refer to, such as ONNX's external data."""
+    code: frozenset[str] = frozenset()
 
 
 async def read_contents(source: Source, component: Component) -> Contents:
@@ -38,6 +42,7 @@ async def read_contents(source: Source, component: Component) -> Contents:
         raise FormatError(f"{source.location}: its shards mix {' and '.join(names)} files.")
     containers[0].check_shards(source.location, component.files, headers)
     tensors = _union(source.location, component, headers)
+    _check_repeats(source.location, tensors.values())
     left = [entry for header in headers for entry in header.skipped]
     present = {*tensors, *(entry.name for entry in left)}
     notes = [*_absent_tensors(component, present), *_other_shards(component, tensors)]
@@ -51,7 +56,22 @@ async def read_contents(source: Source, component: Component) -> Contents:
     if lost := [component.prefix + entry.name for entry in left if entry.unread_values]:
         warnings += (f"Skipped weights that cannot be decoded: {first_few(lost)}.",)
     linked = tuple(name for header in headers for name in header.files)
-    return Contents(tensors, containers[0], headers[0].metadata, skipped, warnings, linked)
+    if code := frozenset(name for header in headers for name in header.code):
+        names_of_code = first_few(map(ascii, sorted(code)))
+        warnings += (f"Its pickle names code, which was not run: {names_of_code}.",)
+    return Contents(tensors, containers[0], headers[0].metadata, skipped, warnings, linked, code)
+
+
+def _check_repeats(location: str, tensors: Collection[StoredTensor]) -> None:
+    """Views and shared bytes let a file of a few kilobytes describe terabytes of values."""
+    to_read, ends = 0, dict[str, int]()
+    for part in (part for tensor in tensors for part in tensor.tiles or (tensor,)):
+        span = part.span
+        ends[span.file] = max(ends.get(span.file, 0), span.offset + span.length)
+        # A view that repeats its values is expanded only if it is small.
+        to_read += max(span.length, min(math.prod(part.shape), SMALL_BYTES))
+    most = limits.FREE_REPEATED_BYTES + limits.MAX_REPEATS * sum(ends.values())
+    check_limit(location, "the size of its tensors, which repeat the same bytes,", to_read, most)
 
 
 async def _read_headers(source: Source, component: Component) -> list[tuple[Container, Header]]:
@@ -71,7 +91,7 @@ async def _read_headers(source: Source, component: Component) -> list[tuple[Cont
                 raise
             return None
         count += len(header.tensors)
-        check_limit(source.location, "the number of tensors", count, MAX_TENSORS)
+        check_limit(source.location, "the number of tensors", count, limits.MAX_TENSORS)
         return container, header
 
     headers = await map_at_once(read, component.files, HEADERS_AT_ONCE)

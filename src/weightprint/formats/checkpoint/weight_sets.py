@@ -16,6 +16,8 @@ STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", "consolidated", "a
 """What libraries call a whole model, best first."""
 VARIANTS = ("", "fp32", "bf16", "fp16")
 """The most exact first."""
+MODULE_FOLDER = re.compile(r"(\d|[1-9]\d)_[A-Z]\w*")
+"""Of a sentence-transformers model: a position and a class. A run's `100_steps` is not one."""
 READ_FORMATS = "safetensors, GGUF, PyTorch or ONNX"
 
 _NUMBERED = re.compile(
@@ -46,6 +48,11 @@ class WeightSet:
         is_several = self.is_index or len(self.files) > 1 or self._container.header_file is not None
         return is_several or self._words[0] in STEMS[:-1]
 
+    def may_copy(self, other: "WeightSet") -> bool:
+        """Whether, by their names, this could be the other's model in another format or variant."""
+        is_whole = self.is_whole_model and (other.is_whole_model or other.is_standalone)
+        return is_whole or self._words == other._words or (self.is_export and not other.is_export)
+
     @property
     def _words(self) -> list[str]:
         plain = re.sub(r"[-_.]\d+-of-\d+", "", posixpath.basename(self.name))
@@ -68,9 +75,8 @@ class WeightSet:
         """Lower is better."""
         (stem, *words), preference = self._words, CONTAINERS.index(self._container)
         if stem not in STEMS:
-            is_snapshot = bool(
-                re.fullmatch(r"\d+_adapters", stem)
-            )  # MLX leaves one every few steps.
+            # MLX leaves one every few steps.
+            is_snapshot = bool(re.fullmatch(r"\d+_adapters", stem))
             return preference, len(STEMS), is_snapshot, not self.is_index, False
         variant = (*VARIANTS, ".".join(words)).index(".".join(words))
         lacks_parts = not set(all_parts(self.name)) <= set(self.files)

@@ -2,7 +2,6 @@
 
 import json
 import posixpath
-import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,13 +9,12 @@ from dataclasses import dataclass
 from weightprint.errors import SourceError, TransientSourceError
 from weightprint.formats.checkpoint.files import FOLDER_MARKS
 from weightprint.formats.checkpoint.side_files import open_if_present, read_whole
+from weightprint.formats.checkpoint.weight_sets import MODULE_FOLDER
 from weightprint.formats.model import Checkpoint
 from weightprint.sources.base import Source
 from weightprint.sources.folders import FolderSource
 from weightprint.sources.ollama import OllamaModel
 from weightprint.sources.spec import scheme_of
-
-_MODULE = re.compile(r"\d+_\w+(/|$)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +37,7 @@ class Folder:
         names = await _listing(source)
         if names and not is_whole_folder(source) and set(names).isdisjoint(FOLDER_MARKS):
             names = [name for name in names if "/" not in name]  # A loose file owns no subfolder.
-        numbered = filter(_MODULE.match, map(posixpath.dirname, names or ()))
+        numbered = filter(MODULE_FOLDER.match, map(posixpath.dirname, names or ()))
         modules = frozenset((*numbered, *await _declared_modules(source)))
         return cls(source, frozenset(names or ()), names is not None, networks, modules)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import get_args
 
-from weightprint.errors import UsageError
+from weightprint.errors import UsageError, first_few
 from weightprint.lineage.assertion import Assertion
 from weightprint.pipeline.family import TracedFamily
 from weightprint.pipeline.lineage import compare_models
@@ -120,6 +120,10 @@ def _against(
     elif exact and pair.kind not in COPIES:
         reasons.append(f"An exact check passes only a copy or a rounding, and {kind}.")
         failures.append(Failure(rule="exact", reason=reasons[-1]))
+    if (expect in COPIES or exact) and (code := sorted(model.code - base.code)):
+        names = first_few(map(ascii, code))
+        reasons.append(f"Loading the model's pickle would run code that its base lacks: {names}.")
+        failures.append(Failure(rule="loader", reason=reasons[-1]))
     return Verification(
         ok=not failures,
         pair=pair,

@@ -15,6 +15,7 @@ from weightprint.formats.checkpoint.shards import HEADERS_AT_ONCE
 from weightprint.formats.checkpoint.side_files import read_whole
 from weightprint.formats.limits import MAX_SIDE_FILE_BYTES
 from weightprint.formats.model import Checkpoint, Span
+from weightprint.grouping import grouped
 from weightprint.results import SideFileChange
 from weightprint.sources.base import Source
 
@@ -35,6 +36,10 @@ ENDINGS_OF_ANY_SIZE = (".json", ".txt", ".py", ".jinja", ".model", ".tiktoken")
 MAX_FILES = 1000
 HEADER = "(header)"
 """Stands for a side file where the config and the tokenizer are in the weight file, as in GGUF."""
+GRAPH = "(graph)"
+"""Stands for all that an ONNX model holds besides its tensors: operators, wiring and scalars."""
+PICKLE = "(pickle)"
+"""Stands for the code that a pickle names. Each name is a key."""
 SAVING_KEYS = (
     *("_name_or_path", "transformers_version", "_diffusers_version", "__version__"),
     *("general.", "split.", "quantize."),
@@ -75,6 +80,10 @@ async def read_side_files(
     digests = {}
     if checkpoint.embedded_config:
         digests[HEADER] = await _key_digests(source, checkpoint.embedded_config)
+    if checkpoint.graph_files:
+        digests[GRAPH] = {"": await _graph_digest(source, checkpoint)}
+    if checkpoint.code:
+        digests[PICKLE] = dict.fromkeys(checkpoint.code, "")
 
     async def read(name: str) -> bool:
         try:
@@ -110,6 +119,20 @@ async def _span_digest(source: Source, span: Span) -> str:
     return digest.hexdigest()
 
 
+async def _graph_digest(source: Source, checkpoint: Checkpoint) -> str:
+    """Of every byte that lies outside the tensors."""
+    digest = hashlib.sha256()
+    spans = grouped((tensor.span for tensor in checkpoint.stored.values()), lambda span: span.file)
+    for name in checkpoint.graph_files:
+        file, at = await source.open(name), 0
+        tensors = sorted((span.offset, span.length) for span in spans.get(name, ()))
+        for offset, length in (*tensors, (file.size, 0)):
+            if offset > at:
+                await file.feed(digest.update, at, offset - at)
+            at = max(at, offset + length)
+    return digest.hexdigest()
+
+
 async def _key_digests(source: Source, document: Mapping[str, object]) -> Digests:
     async def digest(value: object) -> str:
         if isinstance(value, Span):
@@ -127,7 +150,7 @@ def side_file_changes(
         before, after = base.digests.get(name), model.digests.get(name)
         if before is None or after is None:
             lacking = base if before is None else model
-            if lacking.is_complete or posixpath.basename(name) in (*USUAL, HEADER):
+            if lacking.is_complete or posixpath.basename(name) in (*USUAL, HEADER, GRAPH, PICKLE):
                 yield SideFileChange(file=name, change="added" if before is None else "removed")
         elif before != after:
             keys = sorted(key for key in {*before, *after} if before.get(key) != after.get(key))

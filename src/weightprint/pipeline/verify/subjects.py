@@ -30,6 +30,7 @@ from weightprint.sources.spec import (
 )
 
 from .inventory import Inventory, read_inventory
+from .side_files import PICKLE
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,11 @@ class Subject:
         if self.inventory:
             return set(self.inventory.buffers)
         return {entry.name for entry in self.fingerprint.skipped if not entry.unread_values}
+
+    @property
+    def code(self) -> set[str]:
+        """What its pickles would call if they were loaded."""
+        return set(self.inventory.side_files.digests.get(PICKLE, ()) if self.inventory else ())
 
     @property
     def misloads(self) -> list[str]:

@@ -2,14 +2,14 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from weightprint.errors import AccessDeniedError, FormatError, SourceError, first_few
 from weightprint.formats.checkpoint import ranks
 from weightprint.formats.checkpoint import weight_sets as sets
-from weightprint.formats.checkpoint.files import PIPELINE_INDEX
+from weightprint.formats.checkpoint.files import PIPELINE_INDEX, declared_networks
 from weightprint.pipeline.index.packs import open_pack
 from weightprint.results import SkippedSource
 from weightprint.sources import ollama
@@ -23,8 +23,6 @@ from .watch_list import WatchList
 DEPTH = 8
 # Ten thousand models of a hundred files each.
 MAX_ENTRIES = 1_000_000
-# Modules of a sentence-transformers model, which belong to the folder above.
-_MODULE = re.compile(r"\d{1,2}_[A-Z]\w+")
 # Names that every training run uses.
 _STAGE = re.compile(r"(?i)(checkpoint|ckpt|global_step|step|iter|epoch|final|best|last|merged)")
 _SNAPSHOT = re.compile(r"(?s)(?P<cached>(.*/)?models--[^/]+)/snapshots/(?P<commit>[^/]+)(/.*)?")
@@ -94,21 +92,28 @@ async def find_models(spec: str, source: Source, watched: WatchList) -> Search:
             files = [name for name in files if name not in copies]
         search.models.extend([await found(subfolder + f) for f in files if names_a_pack(f)])
         is_adapter = "adapter_config.json" in files
-        here = list(_models(location, files))
+        is_described = is_adapter or "config.json" in files
+        here = list(_models(location, files, is_described=is_described))
+        for other in _other_weights(files, {name for names in here for name in names}):
+            is_part = (is_described or PIPELINE_INDEX in files) and not other.is_whole_model
+            if is_part or len(other.files) > 1:
+                search.skip(
+                    location, f"{other.name} lies beside a model. Give its path to read it."
+                )
+            else:
+                here.append((other.name,))
         for names in here:
             paths = (subfolder + name for name in names)
             search.models.append(await found(*paths, is_adapter=is_adapter))
         if any("" in names for names in here):
             models.add(subfolder)
-            folders[:] = [
-                f for f in folders if PIPELINE_INDEX not in files and not _MODULE.match(f)
-            ]
+            parts = await _parts_of_model(source, subfolder, files, folders)
+            folders[:] = [folder for folder in folders if folder not in parts]
             continue
         taken = {names[0] for names in here}
         weights = sets.weight_sets(filter(sets.is_weights, files))
         if rest := [each.name for each in weights if each.name not in taken]:
             search.skip(location, f"Taken for a copy of the weights beside it: {first_few(rest)}.")
-        is_described = is_adapter or "config.json" in files
         if foreign := [name for name in files if sets.is_foreign(name)]:
             search.skip(location, f"Not in a format that is read: {first_few(foreign)}.")
             if is_described and not (here or is_export):
@@ -146,28 +151,52 @@ def _is_empty_download(location: str, files: Sequence[str], folders: Sequence[st
     """Loading a tokenizer or a config leaves a snapshot of just that in the Hub's cache."""
     snapshot = _SNAPSHOT.fullmatch(location.replace("\\", "/"))
     is_top = bool(snapshot and location.endswith(snapshot["commit"]))
-    return is_top and bool(files) and all(map(_MODULE.match, folders))
+    return is_top and bool(files) and all(map(sets.MODULE_FOLDER.fullmatch, folders))
 
 
-def _models(location: str, files: Sequence[str]) -> Iterator[tuple[str, ...]]:
+async def _parts_of_model(
+    source: Source, subfolder: str, files: Sequence[str], folders: Sequence[str]
+) -> Sequence[str]:
+    """The folders that are read with the model above them. A run's checkpoints are not."""
+    if PIPELINE_INDEX not in files:
+        return list(filter(sets.MODULE_FOLDER.fullmatch, folders))
+    with suppress(FormatError, SourceError):  # Indexing the pipeline reports these.
+        return await declared_networks(source, subfolder) or folders
+    return folders
+
+
+def _other_weights(files: Sequence[str], taken: Collection[str]) -> Iterator[sets.WeightSet]:
+    """The weight files of a folder that are neither its models nor copies of them."""
+    candidates = sets.weight_sets(filter(sets.is_weights, files))
+    known = [each for each in candidates if each.name in taken]
+    for each in candidates:
+        # An index may name any file as its shard. Indexing warns of those that it does not.
+        is_shard = any(other.is_index for other in known) and not each.is_standalone
+        if not (is_shard or any(map(each.may_copy, known))):
+            known.append(each)
+            yield each
+
+
+def _models(
+    location: str, files: Sequence[str], *, is_described: bool
+) -> Iterator[tuple[str, ...]]:
     """For each model in one folder, the names that stand for it. "" is the folder itself."""
-    described = "config.json" in files or "adapter_config.json" in files
     candidates = sets.weight_sets(filter(sets.is_weights, files))
     if preferred := [each for each in candidates if not sets.is_fallback(each.name)]:
         # Beside these, a PyTorch or ONNX file is a copy, unless the folder holds loose models.
-        is_loose = not described and not any(each.is_whole_model for each in candidates)
+        is_loose = not is_described and not any(each.is_whole_model for each in candidates)
         candidates = candidates if is_loose else preferred
     standalone = [each for each in candidates if each.is_standalone]
     others = [each for each in candidates if each not in standalone]
     if PIPELINE_INDEX in files:
         yield "", PIPELINE_INDEX
-    elif others and (others[0].is_whole_model or (described and len(others) == 1)):
+    elif others and (others[0].is_whole_model or (is_described and len(others) == 1)):
         yield "", others[0].name
     else:
         standalone += others
     for each in standalone:
         yield (each.name, "") if len(candidates) == 1 else (each.name,)
-    if not candidates and not described:
+    if not candidates and not is_described:
         yield from ((name,) for name in files if ollama.model_name(f"{location}/{name}"))
 
 

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from weightprint.errors import FormatError, SourceNotFoundError, UsageError, WeightprintError
+from weightprint.formats.checkpoint.reader import read_checkpoint
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.resolve import opened
 from weightprint.pipeline.session import Session, each_apart, wait_for
@@ -44,6 +46,8 @@ def index_recursively(
     def index(request: IndexRequest) -> Model:
         model = found[request.source]
         try:
+            if request.base and not wait_for(partial(_is_adapter, session, request.source)):
+                request = replace(request, base=None)
             return (index_one or session.index_one)(_named(session, request, model))
         except WeightprintError as error:
             location = model.locations[0]
@@ -64,6 +68,14 @@ def index_recursively(
 async def _search(session: Session, spec: str) -> Search:
     async with opened(session.store, spec, session.credentials) as source:
         return await find_models(spec, source, WatchList())
+
+
+async def _is_adapter(session: Session, spec: str) -> bool:
+    """By its header, since many adapters are a loose file with no config."""
+    with suppress(FormatError):  # Indexing it will tell what is wrong.
+        async with opened(session.store, spec, session.credentials) as source:
+            return (await read_checkpoint(source)).adapter is not None
+    return False
 
 
 def _turn(model: Found) -> tuple[bool, bool, str]:

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
+from itertools import zip_longest
 
 from weightprint.errors import FormatError
 from weightprint.formats import limits
@@ -24,6 +25,7 @@ STRING = 8
 _GENERATED_NAME = re.compile(r"onnx::.*|(.*/)?(val|_v|_val|t|permute|transpose|Constant\w*)?_?\d*")
 _QUANTIZED_OPERATOR = re.compile(r"[Qq]uant|Integer|QLinear|NBits|Bnb4|FpQ4|^Q(Gemm|Attention|MoE)")
 _QUANTIZATION_PARAMETER = re.compile(r"[._](scales?|zero_points?|qzeros|absmax)$")
+_PARAMETER_NAME = re.compile(r"\w+(\.\w+)+")
 
 Readers = Mapping[str, list[tuple[Node, int]]]
 """The nodes that take each value, with the place of that input."""
@@ -44,7 +46,6 @@ async def read_initializers(file: File, name: str) -> Header:
     ]
     taken, uses = {tensor.name for tensor in tensors}, Counter[str]()
     stored, skipped = list[StoredTensor](), []
-    is_quantized = any(_QUANTIZED_OPERATOR.search(node.operator) for node in graph.nodes)
     counts = Counter(tensor.name for tensor in tensors)
     named = {tensor.name: tensor for tensor in tensors if counts[tensor.name] == 1}
     for stem in [key.removesuffix("_quantized") for key in named if key.endswith("_quantized")]:
@@ -56,11 +57,11 @@ async def read_initializers(file: File, name: str) -> Header:
         uses[tensor.name] += 1  # Subgraphs and functions have names of their own.
         own = tensor.name if uses[tensor.name] == 1 else f"{tensor.name}#{uses[tensor.name]}"
         found = _stored(file.location, name, own, tensor)
-        if is_quantized and _QUANTIZATION_PARAMETER.search(tensor.name):
+        if _is_scale(tensor, readers, counts):
             skipped.append(Skipped(own, "a scale or zero point of quantized values"))
         elif isinstance(found, Skipped):
             skipped.append(found)
-        elif found.dtype in ("I32", "U32") and _is_codes(tensor, readers):
+        elif found.dtype in ("I32", "U32") and _feeds_quantized(tensor, readers):
             skipped.append(Skipped(own, NOT_DECODED, tensor.size))
         elif not _GENERATED_NAME.fullmatch(tensor.name):
             stored.append(found)
@@ -68,6 +69,7 @@ async def read_initializers(file: File, name: str) -> Header:
             skipped.append(Skipped(own, "a constant of the graph, not a weight"))
         else:
             stored.append(_as_exported_from(found, readers.get(tensor.name, []), readers, taken))
+    stored += _merged_copies(stored, readers, taken)
     files = tuple(sorted({tensor.span.file for tensor in stored} - {name}))
     check_limit(file.location, "the number of files", len(files), limits.MAX_FILES)
     if len({tensor.name for tensor in stored}) < len(stored):
@@ -75,7 +77,27 @@ async def read_initializers(file: File, name: str) -> Header:
     return Header(tuple(stored), skipped=tuple(skipped), files=files)
 
 
-def _is_codes(tensor: Tensor, readers: Readers) -> bool:
+def _merged_copies(
+    stored: list[StoredTensor], readers: Readers, taken: set[str]
+) -> list[StoredTensor]:
+    """Of parameters with equal values, torch exports one. The others are `Identity` nodes of it."""
+    copies = {
+        node.output: replace(tensor, name=node.output)
+        for tensor in stored
+        if tensor.dtype not in CODES.values()
+        for node, _ in readers.get(tensor.name, [])
+        if node.operator == "Identity" and _PARAMETER_NAME.fullmatch(node.output)
+    }
+    return [copy for name, copy in copies.items() if name not in taken]
+
+
+def _is_scale(tensor: Tensor, readers: Readers, names: Container[str]) -> bool:
+    """By its use as well as its name, which a weight such as `norm.scale` has too."""
+    stem, is_named = _QUANTIZATION_PARAMETER.subn("", tensor.name)
+    return bool(is_named) and (f"{stem}_quantized" in names or _feeds_quantized(tensor, readers))
+
+
+def _feeds_quantized(tensor: Tensor, readers: Readers) -> bool:
     nodes = readers.get(tensor.name, [])[:1]
     return any(_QUANTIZED_OPERATOR.search(node.operator) for node, _ in nodes)
 
@@ -160,6 +182,13 @@ def _external(location: str, file: str, tensor: Tensor, length: int) -> Span:
     return Span(path, int(numbers[0]), int(numbers[1]))
 
 
+def _module_of(node: Node) -> str:
+    """`layer.0.mlp.2`, for `/layer.0/mlp/mlp.2/MatMul`: a numbered child repeats its parent."""
+    scopes = node.name.split("/")[1:-1]
+    pairs = zip_longest(scopes, scopes[1:], fillvalue="")
+    return ".".join(scope for scope, child in pairs if not child.startswith(f"{scope}."))
+
+
 def _as_exported_from(
     tensor: StoredTensor, uses: list[tuple[Node, int]], readers: Readers, taken: set[str]
 ) -> StoredTensor:
@@ -169,8 +198,8 @@ def _as_exported_from(
     node, (inputs, outputs) = uses[0][0], tensor.shape
     added = (value for add, _ in readers.get(node.output, [])[:1] for value in add.inputs[:2])
     modules = [value.removesuffix(".bias") for value in added if value.endswith(".bias")]
-    if node.name.startswith("/"):  # /encoder/layer.0/output/dense/MatMul
-        modules.append(".".join(node.name.split("/")[1:-1]))
+    if node.name.startswith("/"):
+        modules.append(_module_of(node))
     names = (f"{module}.weight" for module in modules if module)
     name = next((name for name in names if name not in taken), tensor.name)
     taken.add(name)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from weightprint.errors import first_few
 from weightprint.formats.containers.base import Config, Container, Tensors, Weights
 from weightprint.formats.encodings import tiles
 from weightprint.formats.model import Header, Matrix, Span, StoredTensor
@@ -13,11 +12,6 @@ from weightprint.sources.base import File, Source
 
 _LEGACY_START = re.compile(rb"\x80[\x02\x03]\x8a\x0a\x6c\xfc\x9c\x46|\x80[\x04\x05]\x95\x0d\0{4}")
 _WEIGHTS_IN_BIN = re.compile(r"(?i)(?!openvino|ggml).*(model|weights|checkpoint|consolidated)")
-_EXPECTED_GLOBALS = re.compile(
-    r"torch\.(\w+Storage|storage\.UntypedStorage|Size|Tensor|device|_utils\._rebuild_\w+"
-    r"|_tensor\._rebuild_\w+|b?float\w+|u?int\d+|nn\.(modules|parameter)\.[\w.]+)"
-    r"|collections\.\w+|(__builtin__|builtins)\.(set|list|dict|int)"
-)
 
 
 class PyTorch(Container):
@@ -56,11 +50,12 @@ class PyTorch(Container):
             for key, one in choice.weights.items()
             if isinstance(one, tensors.Unread)
         ]
-        warnings = choice.warnings
-        if foreign := [n for n in opened.pickle.globals if not _EXPECTED_GLOBALS.fullmatch(n)]:
-            names = first_few(map(ascii, sorted(foreign)))
-            warnings.append(f"Its pickle names code, which was not run: {names}.")
-        return Header(stored, skipped=(*choice.skipped, *unread), warnings=tuple(warnings))
+        return Header(
+            stored,
+            skipped=(*choice.skipped, *unread),
+            warnings=tuple(choice.warnings),
+            code=opened.pickle.code,
+        )
 
     async def read_weights(self, source: Source, tensors: Tensors, config: Config) -> Weights:
         tensors = {name: _in_logical_rows(tensor) for name, tensor in tensors.items()}

@@ -67,7 +67,8 @@ class _Part(File):
 async def read_metadata(source: Source, file: File, name: str) -> Header:
     location = file.location
     check_limit(location, "the file's size in bytes", file.size, limits.MAX_HEADER_BYTES)
-    root = read_pickle(location, bytes(await file.read(0, file.size))).value
+    pickle = read_pickle(location, bytes(await file.read(0, file.size)))
+    root = pickle.value
     if not isinstance(root, Placeholder) or not root.name.startswith(_MODULE):
         raise FormatError(
             f"{location}: this file is a pickle that torch.save did not write. {EXPORT_ADVICE}"
@@ -103,6 +104,7 @@ async def read_metadata(source: Source, file: File, name: str) -> Header:
         skipped=(*choice.skipped, *unread),
         warnings=tuple(choice.warnings),
         files=tuple(opened),
+        code=pickle.code,
     )
 
 

@@ -6,6 +6,7 @@ print a value before checking its type.
 
 import io
 import pickletools
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,6 +17,19 @@ from weightprint.formats import limits
 from weightprint.formats.limits import check_limit
 
 LONGEST_NAME = 256  # of a module, or of a class in it
+# Each is spelled to its end: a longer dotted name can reach whatever a module has imported.
+_ONLY_DATA = re.compile(
+    r"""(?x)
+    torch\.(\w+Storage|storage\.UntypedStorage|Size|Tensor|device|b?float\w+|u?int\d+|bool)
+    | torch\.((_utils|_tensor)\._rebuild_\w+|serialization\._get_layout)
+    | torch\.nn\.(modules\.\w+|parameter)\.[A-Z]\w*
+    | torch\.distributed\.checkpoint\.(metadata\._?[A-Z]\w+|filesystem\._StorageInfo)
+    | numpy\.(dtype|ndarray|_?core\.multiarray\.(_reconstruct|scalar))
+    | collections\.(OrderedDict|defaultdict|Counter|deque)
+    | (__builtin__|builtins)\.(set|list|dict|int|bytes|bytearray)
+    | _codecs\.encode | argparse\.Namespace | pathlib\.(_local\.)?(Posix|Windows)Path
+    """
+)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -54,6 +68,11 @@ class Pickle:
     """The offset that follows it."""
     persistent: list[Placeholder] = field(default_factory=list)
     globals: set[str] = field(default_factory=set)
+
+    @property
+    def code(self) -> frozenset[str]:
+        """The names that do more than make tensors, torch's own layers and plain data."""
+        return frozenset(name for name in self.globals if not _ONLY_DATA.fullmatch(name))
 
 
 _LITERALS = {

@@ -104,7 +104,8 @@ async def open_zipped(file: File) -> Saved:
 
 async def open_legacy(file: File) -> Saved:
     """A magic number, a version, the system, the object and its storages' keys; then the bytes."""
-    _, _, system, pickle, keys = await _leading_pickles(file, 5)
+    magic, version, system, pickle, keys = await _leading_pickles(file, 5)
+    pickle.globals |= magic.globals | version.globals | system.globals | keys.globals
     if not isinstance(system.value, dict) or not isinstance(keys.value, list):
         raise FormatError(f"{file.location}: this file is a pickle that torch.save did not write.")
     if system.value.get("little_endian") is not True:

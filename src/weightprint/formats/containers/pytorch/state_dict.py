@@ -28,6 +28,9 @@ _OPTIMIZER_SLOTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"
 _LONGEST_KEY = 4096
 _ATTRIBUTES = "(attributes)"
 """Begins the path of a tensor that a module holds outside its state dict."""
+_OPTIMIZER_CLASS = re.compile(r"torch\.optim\.(?!swa_utils\.AveragedModel)")
+_OPTIMIZER = Unread("an optimizer or a scheduler")
+"""Stands for all the tensors of one that was pickled whole."""
 
 Path = tuple[str, ...]
 
@@ -67,14 +70,17 @@ def find_tensors(location: str, root: object) -> dict[Path, View | Unread]:
                 raise _same_name(location, path)
             check_limit(location, "the number of tensors", len(found), limits.MAX_TENSORS)
             return
+        if isinstance(value, Placeholder) and _OPTIMIZER_CLASS.match(value.name):
+            found.setdefault(path, _OPTIMIZER)
+            return
         check_limit(location, "its pickle's nesting", len(above) + 1, limits.MAX_NESTING)
-        for key, child, kind in _children(value):
+        for place, (key, child, kind) in enumerate(_children(value)):
             steps += 1
             if steps > limits.MAX_HEADER_STEPS:
                 check_limit(location, "the number of its values", steps, limits.MAX_HEADER_STEPS)
             if id(child) not in holders:
                 continue
-            name = str(key) if isinstance(key, str | int) else "?"
+            name = str(key) if isinstance(key, str | int) else f"?{place}"
             check_limit(location, "the length of a key", len(name), _LONGEST_KEY)
             name = name.encode(errors="backslashreplace").decode()
             inner = (*path[:-1], f"{path[-1]}.{name}") if how == "module" else (*path, name)
@@ -178,6 +184,9 @@ def choose_weights(location: str, tensors: Mapping[Path, T]) -> Choice[T]:
                 "attributes outside the state dict"
             )
             del kept[path]
+        elif tensor is _OPTIMIZER:
+            left[".".join(key for key in path if key != _ATTRIBUTES)] = "training state"
+            del kept[path]
     root: Path = ()
     while True:
         depth = len(root)
@@ -188,7 +197,7 @@ def choose_weights(location: str, tensors: Mapping[Path, T]) -> Choice[T]:
         for path in inside:
             name, is_loose = path[depth], len(path) == depth + 1
             is_state = name in optimizers or ("." not in name and _TRAINING_KEY.fullmatch(name))
-            is_metric = is_loose and kept[path].size <= 1
+            is_metric = is_loose and _is_plain_number(kept[path])
             if (key or not is_loose) and (is_state or is_metric):
                 left[".".join(path[: depth + 1])] = "training state"
                 del kept[path]
@@ -211,6 +220,11 @@ def choose_weights(location: str, tensors: Mapping[Path, T]) -> Choice[T]:
     ]
     skipped = [Skipped(name, reason) for name, reason in left.items() if name not in weights]
     return Choice(weights, skipped, warnings)
+
+
+def _is_plain_number(tensor: Sized) -> bool:
+    """Such as a loss. A parameter, such as a learned temperature, is a weight however small."""
+    return tensor.size <= 1 and not (isinstance(tensor, View) and tensor.is_parameter)
 
 
 def _is_slot(path: Path) -> bool:

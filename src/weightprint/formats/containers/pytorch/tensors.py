@@ -65,6 +65,7 @@ class View:
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    is_parameter: bool = False
 
     @property
     def size(self) -> int:
@@ -133,6 +134,7 @@ def is_tensor(value: object) -> TypeGuard[Placeholder]:
 
 def tensor_of(call: Placeholder) -> View | Unread:
     """What a call for which `is_tensor` holds would make."""
+    is_parameter = call.name in _PARAMETERS
     for _ in range(limits.MAX_NESTING):
         if call.name.endswith(_ARRAYS):
             shape = call.state[1:2] if isinstance(call.state, tuple) else call.args[2:3]
@@ -147,7 +149,7 @@ def tensor_of(call: Placeholder) -> View | Unread:
                 if kind not in _PLAIN_TYPES:
                     return Unread(f"a tensor of the class {quoted(kind)}", _size(*args[2:3]))
             case args if call.name in _PLAIN:
-                return _view(args, has_dtype=call.name.endswith("_v3"))
+                return _view(args, has_dtype=call.name.endswith("_v3"), is_parameter=is_parameter)
             case [_, tuple(parts)] if call.name == f"{_UTILS}sparse_tensor":
                 return Unread("a sparse tensor", max(map(_size, parts[2:4]), default=1))
             case args:
@@ -160,7 +162,7 @@ def _size(shape: object = None) -> int:
     return min(max(math.prod(counts(shape) or ()), 1), limits.MAX_ROWS * limits.MAX_ROW_WIDTH)
 
 
-def _view(args: tuple[Any, ...], *, has_dtype: bool) -> View | Unread:
+def _view(args: tuple[Any, ...], *, has_dtype: bool, is_parameter: bool) -> View | Unread:
     reference, offset, shape, strides = (*args[:4], None, None, None, None)[:4]
     storage, shape, strides = storage_of(reference), counts(shape), counts(strides)
     if shape is None or strides is None or len(shape) != len(strides) or not is_count(offset):
@@ -173,4 +175,4 @@ def _view(args: tuple[Any, ...], *, has_dtype: bool) -> View | Unread:
         return Unread("a tensor of a type or size that cannot be decoded", _size(shape))
     if any(flags):
         return Unread("a negated or conjugated view", _size(shape))
-    return View(storage, dtype, offset, shape, strides)
+    return View(storage, dtype, offset, shape, strides, is_parameter)
