@@ -118,6 +118,14 @@ def test_checkpoints_inside_a_models_folder_are_models_of_their_own(tmp_path):
     assert names_in(plan(tmp_path / "st")) == {"w", "2_Dense.w"}
 
 
+@pytest.mark.parametrize("stray", ["logs/embeddings.pt", "onnx/model.onnx", "dcp/__0_0.distcp"])
+def test_a_pipeline_without_an_index_takes_in_no_stray_folder(tmp_path, stray):
+    parts = "unet/diffusion_pytorch_model.safetensors", "text_encoder/pytorch_model.bin"
+    found = plan(write(tmp_path, *parts, stray))
+    assert names_in(found) == {"unet.w", "text_encoder.w"}
+    assert [entry.name for entry in found.skipped] == [stray.partition("/")[0]]
+
+
 def test_a_given_base_is_for_the_adapters_alone(tmp_path):
     base = save(tmp_path / "base", small())
     module = "base_model.model.model.layers.0.self_attn.q_proj"

@@ -76,10 +76,16 @@ async def _folder_layout(source: Source) -> Layout:
         names = await _probe(source, declared or [""])
     folders = grouped(filter(sets.is_weights, names), posixpath.dirname)
     networks = _pipeline_networks(names, declared)
-    if prefixes := _children(folder for folder in networks if folder in folders):
-        reason = f"this component has no {sets.READ_FORMATS} weights"
+    readable = [f for f in networks if f in folders and (declared or _is_network(folders[f]))]
+    if prefixes := _children(readable):
+        lacking = f"this component has no {sets.READ_FORMATS} weights"
+        unsure = f"no {PIPELINE_INDEX} names it as a component"
         # Its size is unknown. One unread value is enough to keep the pair from being `identical`.
-        skipped = [Skipped(folder, reason, 1) for folder in networks if folder not in folders]
+        skipped = [
+            Skipped(folder, unsure if folder in folders else lacking, 1)
+            for folder in networks
+            if folder not in readable
+        ]
     else:
         prefixes, skipped = _one_model(source.location, names, folders), []
     components, warnings = [], list[str]()
@@ -145,7 +151,7 @@ def _one_model(
 ) -> dict[str, str]:
     if "" in folders:
         modules = filter(sets.MODULE_FOLDER.fullmatch, folders)
-        return {"": ""} | _children(f for f in modules if any(map(_may_be_module, folders[f])))
+        return {"": ""} | _children(f for f in modules if _is_network(folders[f]))
     beside = [name for name in names if "/" not in name]
     if not folders or any(map(sets.is_foreign, beside)):
         raise sets.no_weights(location, beside if folders else names)
@@ -155,8 +161,9 @@ def _one_model(
     return dict.fromkeys(choices, "")
 
 
-def _may_be_module(name: str) -> bool:
-    return not sets.is_fallback(name) or WeightSet((name,)).is_whole_model
+def _is_network(names: Iterable[str]) -> bool:
+    """Whether a subfolder is part of the model. Logs, exports and run state use `.pt` and such."""
+    return any(not sets.is_fallback(name) or "pytorch_model" in name for name in names)
 
 
 async def _choose(source: Source, names: list[str], prefix: str, warnings: list[str]) -> Component:
