@@ -80,6 +80,7 @@ def test_a_family_comes_back_with_its_ids_pairs_and_tree(tmp_path, elsewhere):
     for old, new in zip(before.pop("models"), models := after.pop("models"), strict=True):
         assert {key for key in old if old[key] != new[key]} <= own
         assert (old["imported"], new["imported"]) == (False, True)
+    assert models[1]["license"] == "mit"
     assert models[1]["run"] == models[2]["run"] is not None
     assert after == before
     assert document("compare", "base", "checkpoint-10") == pair
@@ -217,6 +218,7 @@ def edited(path, value):
 
 EMBEDDING, NORM = (1, "tensors", 0), (1, "tensors", 1)
 SCALES = 32 * (96 + 64)
+COLUMN_NORM = SCALES + 4 * (96 + 64) + 4 * 96
 
 
 @pytest.mark.parametrize(
@@ -227,6 +229,7 @@ SCALES = 32 * (96 + 64)
         *(((0, "name"), n, "cannot be the name") for n in ("/a", "../a", "a@1", "s3://a", "\x1b")),
         ((1, "parts"), [], "'parts'"),
         ((1, "hints", "novel"), 1, "novel"),
+        ((1, "hints", "license"), "GPL-3.0", "licence"),
         ((1, "hints", "heads"), 0, "heads"),
         ((1, "hints", "claimed_parents"), ["https://u:p@example.com/m"], "secret"),
         ((*EMBEDDING, "hash"), "0" * 32, "its id is not"),
@@ -242,6 +245,7 @@ SCALES = 32 * (96 + 64)
         ((2, slice(SCALES, SCALES + 4)), struct.pack("<f", np.nan), "NaN or Inf in its scales"),
         ((2, slice(SCALES, SCALES + 4)), struct.pack("<f", -1), "negative"),
         ((2, slice(SCALES, SCALES + 4)), struct.pack("<f", 1e30), "sketches out of range"),
+        ((2, slice(COLUMN_NORM, COLUMN_NORM + 4)), struct.pack("<f", 1e-44), "too long"),
     ],
 )
 def test_right_checksums_do_not_excuse_wrong_content(file, path, value, message):

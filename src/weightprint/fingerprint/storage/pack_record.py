@@ -35,6 +35,8 @@ ROUNDING = 1e-3
 """How far float32 sums may lie from the same sums in float64, relative to the norm."""
 ESTIMATE = 2
 """An adapter's norms are estimated, so what is held against them may be off by this factor."""
+LINE_ESTIMATE = 1e6
+"""The same for one line, whose estimate may all but cancel, or be cut off at 0."""
 SMALLEST = 1e-30
 """Below this, float32 is too near its own limit for two sums to agree."""
 
@@ -145,6 +147,7 @@ def _parse(content: bytes, location: str) -> Record:
     record = Record.parse(content, location)
     hints, unread = record.hints, [entry.unread_values for entry in record.skipped]
     counts = (count for count in (hints.heads, hints.kv_heads, hints.step) if count is not None)
+    licences = (each.strip() for each in (hints.license or "").lower().split(","))
     holds = {
         "it has no weights": record.tensors or any(unread),
         "two tensors have one name": len({t.name for t in record.tensors}) == len(record.tensors),
@@ -154,6 +157,8 @@ def _parse(content: bytes, location: str) -> Record:
         "a claimed parent is empty or holds a secret": all(
             parent.strip() and parent == public_form(parent) for parent in hints.claimed_parents
         ),
+        "its licence is not spelled as a card's is read": hints.license
+        in (None, ", ".join(licences)),
         "its claimed relation is not known": hints.claimed_relation in (None, *RELATIONS),
     }
     if fault := _first_fault(holds):
@@ -203,12 +208,14 @@ def _fault_in_arrays(tensor: PackedTensor, arrays: Mapping[str, NDArray[Any]]) -
         values = arrays["values"].astype(np.float64)
         gaps = np.linalg.norm(values) - tensor.norm, values.mean() - tensor.mean
         return "has a summary that its values do not give" if np.abs(gaps).max() > slack else None
-    norms, peak = arrays["norms"].astype(np.float64), float(arrays["scales"].max()) * PEAK_CODE
+    norms = arrays["norms"].astype(np.float64)
     stored = np.split(norms, [tensor.stored_rows])
     rows, columns = map(np.linalg.norm, stored[::-1] if tensor.transposed else stored)
     is_capped = norms.max() == LARGEST
     # A sum of n values is at most √n times their norm.
     longest = math.sqrt(max(tensor.rows, tensor.columns) / BINS + 1)
+    peaks = arrays["scales"].astype(np.float64) * PEAK_CODE
+    fitting = (peaks <= LINE_ESTIMATE * longest * norms + SMALLEST) | (norms == 0)
     return _first_fault(
         {
             "has a norm that its rows do not give": is_capped or abs(rows - tensor.norm) <= slack,
@@ -218,6 +225,8 @@ def _fault_in_arrays(tensor: PackedTensor, arrays: Mapping[str, NDArray[Any]]) -
             or is_capped,
             "has lines longer than itself": norms.max() <= ESTIMATE * tensor.norm + slack,
             "has sketches out of range": arrays["sketches"].min() >= -PEAK_CODE
-            and peak <= min(ESTIMATE * longest * tensor.norm + slack, LARGEST / 2 * (1 + ROUNDING)),
+            and peaks.max()
+            <= min(ESTIMATE * longest * tensor.norm + slack, LARGEST / 2 * (1 + ROUNDING)),
+            "has a sketch that is too long for its line": fitting.all(),
         }
     )
