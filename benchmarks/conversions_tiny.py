@@ -31,6 +31,15 @@ LINEAR_ATTENTION = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 8,
 }
+LATENT_ATTENTION = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 48,
+    "moe_intermediate_size": 48,
+}
 MROPE = {
     "rope_type": "default",
     "rope_theta": 10000.0,
@@ -50,6 +59,9 @@ MODELS = {
     "qwen2_moe": GROUPED | EXPERTS | {"shared_expert_intermediate_size": 80},
     "qwen3_moe": GROUPED | EXPERTS,
     "qwen3_5_text": GROUPED | LINEAR_ATTENTION,
+    "qwen3_next": GROUPED | LINEAR_ATTENTION | EXPERTS | {"shared_expert_intermediate_size": 80},
+    "gpt_oss": GROUPED | {"num_local_experts": 4},
+    "deepseek_v3": LATENT_ATTENTION | {"n_routed_experts": 4, "first_k_dense_replace": 1},
     "gemma": GROUPED,
     "gemma2": GROUPED,
     "gemma3_text": GROUPED,

@@ -37,7 +37,9 @@ def from_gguf(metadata: Mapping[str, object]) -> Hints:
     kv_heads = _count([metadata.get(f"{architecture}.attention.head_count_kv")])
     parents = (_gguf_parent(metadata, f"general.base_model.{n}.") for n in range(MAX_PARENTS))
     declared = _license(metadata.get("general.license"), metadata.get("general.license.name"))
-    return Hints(architecture, heads, kv_heads or heads, _model_ids(parents), license=declared)
+    key_heads = _count([metadata.get(f"{architecture}.ssm.group_count")])
+    hints = Hints(architecture, heads, kv_heads or heads, _model_ids(parents))
+    return replace(hints, license=declared, linear_key_heads=key_heads)
 
 
 def with_card(hints: Hints, card: Mapping[str, Any]) -> Hints:

@@ -163,6 +163,8 @@ class Hints:
     """Why honest weights may differ from their original: a conversion that is not undone."""
     license: str | None = None
     """The declared licence's identifier, in lower case. Several are joined with commas."""
+    linear_key_heads: int | None = None
+    """Of linear attention, in a GGUF file."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -115,7 +115,7 @@ def remarks(found: Alignment, names: tuple[str, str]) -> Iterator[str]:
         else:
             yield f"Replaced by unrelated values: {first_few(replaced)}."
     if any(link.a.layout or link.b.layout for link in found.links):
-        yield "Attention's rows are in two libraries' layouts, and are compared with that undone."
+        yield "Some rows are in two libraries' layouts, and are compared with that undone."
     if any(link.is_factored for link in found.links):
         yield "Weights stored as a gain and a direction are compared as their product."
     for model, name in zip((found.a, found.b), names, strict=True):

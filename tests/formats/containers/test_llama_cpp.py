@@ -108,10 +108,9 @@ def test_float32_values_that_the_converter_rounded_are_still_identical(tmp_path)
 
 
 def test_what_is_not_undone_is_a_warning(tmp_path):
-    path = write_gguf(
-        tmp_path / "m.gguf", {"blk.0.attn_k_b.weight": random(2, 32, 32)}, "deepseek2"
-    )
-    assert "split kv_b_proj by head, which is not undone" in plan(path).warnings[0]
+    stored = {"blk.0.attn_k_b.weight": random(2, 32, 32), "blk.0.attn_kv_b.weight": random(128, 32)}
+    path = write_gguf(tmp_path / "m.gguf", stored, "deepseek2")
+    assert "kv_b_proj beside it, which is not undone" in plan(path).warnings[0]
 
 
 def test_nvfp4_is_not_read_without_its_separate_scale():
@@ -147,7 +146,7 @@ def test_glm4_with_mrope_gets_its_rotary_rows_back(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "status"),
     [
-        *((name, "unchecked") for name in ("qwen3next", "qwen4exp", "apertus", "not-yet-invented")),
+        *((name, "unchecked") for name in ("qwen4exp", "apertus", "not-yet-invented")),
         ("qwen3", "contradicted"),
     ],
 )

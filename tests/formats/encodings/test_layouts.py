@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 import weightprint
 from tests.support import packing
 from tests.support.checkpoints import plan, with_source
+from tests.support.command import document
 from tests.support.models import llama, save, tuned
 from weightprint.formats.encodings.rows import read_rows
 
@@ -219,3 +220,24 @@ def test_a_model_that_was_only_cast_to_fp8_is_read_with_its_learned_scales(tmp_p
 def test_tensors_outside_any_module_are_not_each_others_companions(tmp_path):
     checkpoint = plan(save(tmp_path, {"table": np.ones((3, 4), np.int8), "scale": SCALES}))
     assert (len(checkpoint.matrices), checkpoint.skipped) == (2, ())
+
+
+def test_an_output_with_an_outlier_may_round_coarsely_in_a_transposed_weight(tmp_path):
+    rng, plain, stored = np.random.default_rng(0), {}, {}
+    for part, shape in {"gate_up_proj": (2, 1024, 512), "down_proj": (2, 256, 1024)}.items():
+        name = f"model.layers.0.mlp.experts.{part}"
+        plain[name] = stack = rng.normal(0, 0.02, shape).astype("f4")
+        stack[:, 7, :3] = 0.6
+        scales = np.abs(stack).max(1) / 127
+        codes = np.rint(stack / scales[:, None]).astype("i1")
+        stored |= {name: codes, f"{name}_weight_scale": scales}
+    base, copy = (save(tmp_path / n, MODEL | t) for n, t in [("base", plain), ("int8", stored)])
+    assert weightprint.compare(base, copy).kind == "quantized"
+
+    document("pack", "base", "int8", "-o", packed := tmp_path / "both.wprint")
+    settings = weightprint.Settings(home=tmp_path / "elsewhere")
+    weightprint.index(packed, settings=settings)
+    assert weightprint.compare("base", "int8", settings=settings).kind == "quantized"
+
+    codes[0, :, 100] += rng.integers(-6, 7, 256).astype("i1") * (np.abs(codes[0, :, 100]) < 120)
+    assert weightprint.compare(base, save(tmp_path / "edited", MODEL | stored)).kind == "modified"

@@ -34,6 +34,8 @@ class TensorEntry(NamedTuple):
     noise_start: int | None = None
     """The first stored row's noise. None where it follows from the norms."""
     transposed: bool = False
+    has_column_noise: bool = False
+    """Whether the noise of the stored columns follows that of the stored rows."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,12 @@ class Manifest:
             "hints": asdict(self.hints),
             "skipped": [asdict(skipped) for skipped in self.skipped],
             "parts": [{key: getattr(part, key) for key in PART_KEYS} for part in self.parts],
-            "tensors": [(*_summary_fields(entry[0]), *entry[1:]) for entry in self.entries],
+            "tensors": [(*_summary_fields(entry[0]), *entry[1:4]) for entry in self.entries],
         }
         if checksums := {part.name: part.checksums.hex() for part in self.parts if part.checksums}:
             document["checksums"] = checksums
+        if names := [entry.summary.name for entry in self.entries if entry.has_column_noise]:
+            document["column_noise"] = names
         return gzip.compress(json.dumps(document, separators=(",", ":")).encode(), 1, mtime=0)
 
     @classmethod
@@ -79,8 +83,9 @@ class Manifest:
             for version in range(document["format"], VERSIONS["format"]):
                 document = UPGRADES[version](document)
             hints, checksums = document.get("hints", {}), document.get("checksums", {})
+            column_noise = set(document.get("column_noise", ()))
             return cls(
-                entries=tuple(_entry(*row) for row in document["tensors"]),
+                entries=tuple(_entry(column_noise, *row) for row in document["tensors"]),
                 parts=tuple(_part(checksums, **part) for part in document["parts"]),
                 skipped=tuple(Skipped(**skipped) for skipped in document.get("skipped", ())),
                 hints=Hints(**{name: _frozen(hint) for name, hint in hints.items()}),
@@ -103,9 +108,10 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
-def _entry(name: str, shape: list[int], *rest: Any) -> TensorEntry:
-    *summary, start, noise_start, transposed = rest
-    return TensorEntry(TensorSummary(name, tuple(shape), *summary), start, noise_start, transposed)
+def _entry(column_noise: set[str], name: str, shape: list[int], *rest: Any) -> TensorEntry:
+    *totals, start, noise_start, transposed = rest
+    summary = TensorSummary(name, tuple(shape), *totals)
+    return TensorEntry(summary, start, noise_start, transposed, name in column_noise)
 
 
 def _part(
@@ -135,11 +141,11 @@ def merge(
     parts: list[Part] = []
     before: Counter[str] = Counter()
     for manifest in manifests:
-        for summary, start, noise_start, transposed in manifest.entries:
+        for summary, start, noise_start, *layout in manifest.entries:
             start += before["values" if summary.is_vector else "norms"]
             if noise_start is not None:
                 noise_start += before["noise"]
-            entries.append(TensorEntry(summary, start, noise_start, transposed))
+            entries.append(TensorEntry(summary, start, noise_start, *layout))
         for part in manifest.parts:
             before.update({array: extent.items for array, extent in part.extents.items()})
         parts += manifest.parts

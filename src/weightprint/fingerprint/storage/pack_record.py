@@ -40,6 +40,8 @@ LINE_ESTIMATE = 1e6
 SMALLEST = 1e-30
 """Below this, float32 is too near its own limit for two sums to agree."""
 
+LAYOUT_FIELDS = {"transposed", "has_noise", "has_column_noise"}
+
 Length = Annotated[int, Field(gt=0, le=limits.MAX_ROWS)]
 Size = Annotated[float, Field(ge=0)]
 
@@ -61,13 +63,16 @@ class PackedTensor(Document):
     nonfinite: Annotated[int, Field(ge=0)]
     transposed: bool
     has_noise: bool
+    has_column_noise: bool = False
 
     def counts(self) -> dict[str, int]:
         """Its arrays in the order of the file, each with its number of items."""
         if self.rows == 1:
             return {"values": self.columns}
-        counts = dict.fromkeys(("sketches", "scales", "norms", "hashes"), self.rows + self.columns)
-        return counts | ({"noise": self.stored_rows} if self.has_noise else {})
+        lines = self.rows + self.columns
+        counts = dict.fromkeys(("sketches", "scales", "norms", "hashes"), lines)
+        noisy = lines if self.has_column_noise else self.stored_rows
+        return counts | ({"noise": noisy} if self.has_noise else {})
 
     @property
     def stored_rows(self) -> int:
@@ -85,7 +90,9 @@ def write_model(fingerprint: StoredFingerprint, hints: Hints, location: str) -> 
     """Only the lines in use, checked as a reader will check them."""
     entries = sorted(fingerprint.manifest.entries, key=lambda entry: entry.summary.name)
     tensors = [
-        asdict(e.summary) | {"transposed": e.transposed, "has_noise": e.noise_start is not None}
+        asdict(e.summary)
+        | {"transposed": e.transposed, "has_noise": e.noise_start is not None}
+        | ({"has_column_noise": True} if e.has_column_noise else {})
         for e in entries
     ]
     content = to_json(
@@ -131,10 +138,12 @@ def read_model(
             for array, count in tensor.counts().items()
         }
         _check_arrays(tensor, arrays, location)
-        summary = TensorSummary(**tensor.model_dump(exclude={"transposed", "has_noise"}))
+        summary = TensorSummary(**tensor.model_dump(exclude=LAYOUT_FIELDS))
         start = writer.lengths["values" if summary.is_vector else "norms"]
         noise_start = writer.lengths["noise"] if tensor.has_noise else None
-        entries.append(TensorEntry(summary, start, noise_start, tensor.transposed))
+        entries.append(
+            TensorEntry(summary, start, noise_start, tensor.transposed, tensor.has_column_noise)
+        )
         for array, items in arrays.items():
             writer.append(array, items)
     if Manifest(tuple(entries), ()).id != member.id:
@@ -146,8 +155,9 @@ def read_model(
 def _parse(content: bytes, location: str) -> Record:
     record = Record.parse(content, location)
     hints, unread = record.hints, [entry.unread_values for entry in record.skipped]
-    counts = (count for count in (hints.heads, hints.kv_heads, hints.step) if count is not None)
     licences = (each.strip() for each in (hints.license or "").lower().split(","))
+    stated = hints.heads, hints.kv_heads, hints.linear_key_heads, hints.step
+    counts = (count for count in stated if count is not None)
     holds = {
         "it has no weights": record.tensors or any(unread),
         "two tensors have one name": len({t.name for t in record.tensors}) == len(record.tensors),

@@ -70,6 +70,8 @@ class StoredFingerprint(Fingerprint):
             noise = FLOATS[summary.storage].noise_of_norms(norms, length)
         elif stored_rows:
             noise = self._arrays["noise"].load(entry.noise_start, count)
+        elif entry.has_column_noise:
+            noise = self._arrays["noise"].load(entry.noise_start + length, count)
         else:
             noise = norms * np.float32(summary.noise / summary.norm if summary.norm else 0)
         return Lines(codes * scales[:, None], norms, hashes, noise)

@@ -137,6 +137,7 @@ class _Matrix(_Tensor):
     def __init__(self, matrix: Matrix, writer: PartWriter) -> None:
         super().__init__(matrix, writer, "norms")
         self._noise_start = writer.lengths["noise"]
+        self._column_variances: NDArray[np.float64] | None = None
         self._row_hash = hashlib.sha256()
         self._reordered: list[dict[str, NDArray[Any]]] = []
 
@@ -147,6 +148,9 @@ class _Matrix(_Tensor):
         self.squared_norm += piece.squared_norm
         self.quartic += quartic
         self._add_columns(piece)
+        if (variances := piece.column_variances) is not None:
+            before = self._column_variances
+            self._column_variances = variances if before is None else before + variances
         arrays = piece.rows._asdict() | ({} if piece.noise is None else {"noise": piece.noise})
         if piece.block.order is None:
             self._write_rows(arrays)
@@ -170,7 +174,9 @@ class _Matrix(_Tensor):
             [self._row_hash.digest(), hashlib.sha256(hashes.data).digest()], simhash
         )
         noise_start = None if self.variance is None else self._noise_start
-        return TensorEntry(summary, self.start, noise_start, transposed)
+        if (variances := self._column_variances) is not None:
+            self.writer.append("noise", np.minimum(np.sqrt(variances), LARGEST).astype(np.float32))
+        return TensorEntry(summary, self.start, noise_start, transposed, variances is not None)
 
     def _add_columns(self, piece: Projected) -> None:
         has_all_bins = len(piece.bins) == BINS

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,6 +64,8 @@ class Projected:
     moments: NDArray[np.float64]
     noise: NDArray[np.float32] | None
     nonfinite: NonFinite | None
+    column_variances: NDArray[np.float64] | None = None
+    """Of the rounding, where the stored columns are the logical rows of a packed weight."""
 
 
 def sketch_block(block: Block, buffers: BlockBytes, tap: Tap | None = None) -> Decoded | Projected:
@@ -81,7 +83,8 @@ def sketch_block(block: Block, buffers: BlockBytes, tap: Tap | None = None) -> D
                 return decoded
             if sums is None:
                 sums = _project_decoded(decoded, schedule)
-                return _finish(block, sums, schedule, decoded.noise, decoded.nonfinite)
+                done = _finish(block, sums, schedule, decoded.noise, decoded.nonfinite)
+                return replace(done, column_variances=_column_variances(decoded, buffers))
     noise = None if _is_plain_float(matrix) else np.sqrt(sums.rows[:, BINS + 1], dtype=np.float32)
     return _finish(block, sums, schedule, noise, None)
 
@@ -118,6 +121,21 @@ def _decode(block: Block, buffers: BlockBytes, schedule: Schedule) -> Decoded:
         nonfinite = NonFinite(count, *(place[::-1] if matrix.transposed else place), value)
         values = np.where(finite, values, np.float32(0))
     return Decoded(block, values, None if exact is values else exact, noise, nonfinite)
+
+
+def _column_variances(decoded: Decoded, buffers: BlockBytes) -> NDArray[np.float64] | None:
+    """Share out the block's rounding by the squared steps in each column.
+
+    A scale for each output follows that output's largest value, which its norm does not show.
+    """
+    matrix, start, stop, _ = decoded.block
+    if decoded.noise is None or not matrix.transposed or len(matrix.spans) == 1:
+        return None
+    steps = encodings.rounding_steps(matrix, start, stop, buffers, decoded.values)
+    shares = np.einsum("ij,ij->j", steps, steps, dtype=np.float64)
+    shares[~np.isfinite(shares)] = 0
+    shares *= np.square(decoded.noise, dtype=np.float64).sum() / (shares.sum() or 1)
+    return np.asarray(shares)
 
 
 def _project_decoded(decoded: Decoded, schedule: Schedule) -> kernel.Sums:

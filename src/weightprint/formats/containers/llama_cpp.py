@@ -53,11 +53,9 @@ NOT_UNDONE = {
     "bitnet": "made the weights ternary",
     "chameleon": "reordered and repeated the norms of Q and K",
     "falcon-h1": "multiplied most matrices by constants",
-    "gpt-oss": "split gate_up_proj into its even and odd rows",
     "muse-glimmer": "shifted some norms, and added others",
     "muse-spark": "shifted some norms, and added others",
     "jais": "scaled the embedding and the head",
-    "qwen3next": "split in_proj_qkvz by head",
     "qwen4exp": "joined, split and shifted tensors",
 }
 """Changes that need more than one tensor, or numbers that the file does not keep."""
@@ -72,7 +70,9 @@ KNOWN = word_set(
     "arcee arctic baichuan bloom deci deepseek falcon gemma gemma2 gemma3 gemma-embedding gpt2 "
     "gptneox granite granitehybrid granitemoe internlm2 jamba llada llama llama-embed mamba mamba2 "
     "minicpm mistral3 nemotron nemotron_h nemotron_h_moe olmo plamo2 plamo3 qwen35 qwen35moe "
-    "smollm3 xverse"
+    "smollm3 xverse "
+    # `lineage.match.splits` follows the rows of these, and of `kv_b_proj`, into their parts.
+    "gpt-oss qwen3next"
 )
 """The architectures whose conversion is known. Any other is read with a warning."""
 COMFY = word_set("aura cosmos flux hidream hyvid ltxv lumina2 sd1 sd3 sdxl wan")
@@ -120,8 +120,8 @@ class Converter:
     def caveat(self, tensors: Mapping[str, StoredTensor]) -> str | None:
         """Why an honest conversion may not equal its original, if it may not."""
         change = NOT_UNDONE.get(self.architecture)
-        if any(name.endswith(".attn_k_b.weight") for name in tensors):
-            change = "split kv_b_proj by head"
+        if any(name.replace("_k_b.", "_kv_b.") in tensors for name in tensors if "_k_b." in name):
+            change = "added the parts of kv_b_proj beside it"
         if change:
             cause = f"The GGUF converter {change}, which is not undone"
         elif self.architecture in KNOWN | COMFY:

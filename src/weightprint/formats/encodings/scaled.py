@@ -91,8 +91,6 @@ class ScaledDecoder(GridDecoder):
 
     def strides(self, matrix: Matrix) -> list[Stride]:
         strides = [Stride(matrix.columns, matrix.spans[0].length // matrix.rows)]
-        if matrix.encoding.options.get("codes") == "column-major":
-            strides = [Stride(matrix.size, matrix.spans[0].length)]
         if len(matrix.spans) > 1:
             options = matrix.encoding.options
             block_rows = TILE_ROWS if "tiled" in options else int(options["block_rows"])
@@ -110,9 +108,6 @@ class ScaledDecoder(GridDecoder):
 
     def stored_levels(self, window: Window) -> Floats:
         rows, columns = window.shape
-        if window.matrix.encoding.options.get("codes") == "column-major":  # A byte each, all here.
-            turned = window.part(0).reshape(columns, -1)[:, window.start : window.stop].T
-            return self.read_levels(np.ascontiguousarray(turned))
         codes = window.part(0).reshape(rows, -1)
         match window.matrix.encoding.options.get("codes"):
             case "bytes":  # A narrow integer in each.

@@ -16,6 +16,7 @@ from weightprint.lineage.statistics import is_constant, is_testable, unit
 
 from .layers import Layer, layer_of
 from .links import SEARCH_LIMIT, Link, LinkedTensors, Matching, Piece, dimensions
+from .splits import match_split_biases
 
 
 def match_the_rest(matching: Matching, layers: list[tuple[Layer, Layer]], disguised: bool) -> None:
@@ -23,6 +24,7 @@ def match_the_rest(matching: Matching, layers: list[tuple[Layer, Layer]], disgui
     agreeing = sum(
         role_of(link.a.name).projection == role_of(link.b.name).projection for link in matrices
     )
+    match_split_biases(matching)
     if 2 * agreeing >= len(matrices):
         _match_biases(matching)
         _match_by_name(matching, layers)

@@ -18,6 +18,7 @@ from weightprint.lineage.match.norms import has_rescaled_norms, has_shuffled_nor
 from weightprint.lineage.match.permuted import match_reordered
 from weightprint.lineage.match.places import is_rearranged
 from weightprint.lineage.match.remainder import match_the_rest
+from weightprint.lineage.match.splits import match_splits
 from weightprint.lineage.statistics import is_testable
 from weightprint.results import Change
 
@@ -30,6 +31,7 @@ def search(a: Fingerprint, b: Fingerprint) -> Matching:
     """Match matrices by content. Each search takes only what the cheaper ones left."""
     matching = Matching(a, b)
     match_layouts(matching)
+    match_splits(matching)
     match_matrices(matching)
     match_reordered(matching)
     drop_second_copies(matching)

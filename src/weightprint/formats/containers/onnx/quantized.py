@@ -6,7 +6,6 @@ each for the whole, or for each row of the codes.
 
 from weightprint.formats.containers.base import Tensors
 from weightprint.formats.encodings.rows import read_span
-from weightprint.formats.encodings.tiles import SMALL_BYTES
 from weightprint.formats.model import Encoding, Matrix, Skipped, StoredTensor
 from weightprint.sources.base import Source
 
@@ -37,18 +36,13 @@ async def read_quantized(
 async def _matrix(
     source: Source, codes: StoredTensor, scale: StoredTensor, zeros: StoredTensor
 ) -> Matrix | None:
-    # Rounding is recorded for each row that is read, so a channel with its own scale must be one.
-    by_channel = bool(codes.strides) and scale.size > 1
-    if by_channel and codes.span.length > SMALL_BYTES:
-        return None
-    transposed = bool(codes.strides) and not by_channel
+    transposed = bool(codes.strides)
     rows = codes.shape[transposed]
     columns = codes.size // rows
     options: dict[str, int | float | str] = {
         "scales": scale.dtype,
-        "block_rows": rows // scale.size,
-        "block_columns": columns,
-        **({"codes": "column-major"} if by_channel else {}),
+        "block_rows": rows if transposed else rows // scale.size,
+        "block_columns": columns // scale.size if transposed else columns,
     }
     spans = [codes.span, scale.span]
     if zeros.dtype == VARINTS:
