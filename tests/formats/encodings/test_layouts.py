@@ -241,3 +241,15 @@ def test_an_output_with_an_outlier_may_round_coarsely_in_a_transposed_weight(tmp
 
     codes[0, :, 100] += rng.integers(-6, 7, 256).astype("i1") * (np.abs(codes[0, :, 100]) < 120)
     assert weightprint.compare(base, save(tmp_path / "edited", MODEL | stored)).kind == "modified"
+
+
+def test_the_layers_within_a_layer_that_was_only_cast_to_fp8_are_read(tmp_path):
+    checkpoint = plan(write(tmp_path, {"weight": CODES, "norm.weight": CODES[0], "cls": CODES[1]}))
+    assert (len(checkpoint.matrices), checkpoint.skipped) == (3, ())
+
+
+def test_sglangs_int8_in_blocks(tmp_path):
+    parts, values = packing.int8(WEIGHT)
+    stated = {"quant_method": "blockwise_int8", "weight_block_size": [1, WEIGHT.shape[1]]}
+    parts["weight_scale_inv"] = parts.pop("weight_scale")
+    assert_decodes(write(tmp_path, parts, config={"quantization_config": stated}), values)

@@ -159,3 +159,8 @@ def test_what_is_not_applied_is_refused_by_name(tmp_path, base, tensors, config,
 
 def test_an_adapter_cannot_be_its_own_base(tmp_path):
     assert "own base" in refusal("index", adapter(tmp_path / "lora", lora(UP), tmp_path / "lora"))
+
+
+def test_the_bias_of_a_module_that_was_replaced_is_left_out(tmp_path, base):
+    tensors = lora(UP) | {"lm_head.original_module.bias": np.ones(8, "f4")}
+    assert weightprint.compare(base, adapter(tmp_path / "lora", tensors, base)).added == ()

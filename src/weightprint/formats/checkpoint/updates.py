@@ -95,7 +95,9 @@ async def read_updates(
         elif found[match["module"]].setdefault(side, matrix) is not matrix:
             raise refusal(source, adapter, f"it holds several adapters for {match['module']}")
     alphas = await _read_alphas(source, checkpoint, [f"{module}.alpha" for module in found])
-    whole = {name: WRAPPERS.sub("", name) for name in others if name not in alphas}
+    # With bias="all", PEFT also saves the biases of the modules that `modules_to_save` replaced.
+    others = [name for name in others if name not in alphas and ".original_module." not in name]
+    whole = {name: WRAPPERS.sub("", name) for name in others}
     unknown = [entry.name for entry in checkpoint.skipped if entry.unread_values]
     unknown += [
         name

@@ -29,6 +29,8 @@ DESCRIPTIONS = ("state", "shape", "format", "marker")
 MAX_DESCRIPTION_BYTES = 4096
 DESCRIPTION_READERS = 16
 MAX_STRAYS = 64
+UNKNOWN = "unknown "
+"""Begins the key of a tensor whose job is not known."""
 STRAY = "?"
 """Ends the key of a scale that may belong to the codes beside it, or be a weight of its own."""
 PROBE_VALUES = 1 << 18
@@ -37,6 +39,7 @@ METHODS = (
     *("gptq", "awq", "auto-round", "intel/auto-round", "compressed-tensors", "quanto", "torchao"),
     *("bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit"),
     *("fp8", "fbgemm_fp8", "mxfp4", "mxfp8", "modelopt", "modelopt_fp4", "quark"),
+    *("blockwise_int8", "w8a8_int8", "w8a8_fp8", "modelopt_fp8"),  # SGLang's
 )
 """The values of `quant_method` whose tensors mean what their names do here."""
 LEAF = re.compile(
@@ -130,9 +133,18 @@ def find_groups(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) 
                 if not _parts(codes, others, jobs):  # Any scale that nothing owns may be its own.
                     others = {other + STRAY: members[other] for other in strays[:MAX_STRAYS]}
             parts = _parts(codes, others, jobs)
-            is_marked = codes.marker or leaf.endswith(TORCHAO_CODES)
-            if parts or codes.dtype not in FLOAT8 or config or is_marked:
+            if config or not _is_only_cast(codes, parts):
                 yield Group(module + stem, codes, parts, config)
+
+
+def _is_only_cast(codes: StoredTensor, parts: Mapping[str, StoredTensor]) -> bool:
+    """Whether these are weights in FP8, with nothing beside them but other weights in FP8."""
+    is_marked = codes.marker or codes.name.endswith(TORCHAO_CODES)
+    others = (
+        job.startswith(UNKNOWN) and part.dtype in FLOAT8 and not SCALE.search(part.name)
+        for job, part in parts.items()
+    )
+    return codes.dtype in FLOAT8 and not is_marked and all(others)
 
 
 def _may_be_scale(tensor: StoredTensor) -> bool:
@@ -158,7 +170,7 @@ def _parts(
         own = tensor.name.rpartition(".")[2]
         if tensor is not codes and not BIAS.fullmatch(own) and not ACTIVATION_SCALE.fullmatch(own):
             job = jobs.get(leaf)
-            parts[job if job and job not in parts else f"unknown {leaf}"] = tensor
+            parts[job if job and job not in parts else UNKNOWN + leaf] = tensor
     return parts
 
 
