@@ -20,7 +20,13 @@ Change = Literal[
     "permuted",
     "rotated",
     "rescaled",
+    "narrowed",
+    "experts-added",
 ]
+OperationType = Literal[
+    "trained", "low-rank", "direction-removed", "rows-edited", "pruned", "quantized", "unknown"
+]
+MergeMethod = Literal["linear", "task-arithmetic", "slerp", "ties", "dare"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,6 +101,42 @@ class Fork:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Operation:
+    """One thing that was done to a model."""
+
+    type: OperationType
+    tensors: tuple[str, ...]
+    """The tensors of `b` in which it was seen."""
+    rank: int | None = None
+    """For `low-rank`, the rank that stands above rounding. For `direction-removed`, how many."""
+    pattern: str | None = None
+    """For `pruned`, such as `2:4`. For `quantized`, the storage type."""
+    drift: float | None = None
+    """Over `tensors`, and exact."""
+    upstream: Side | None = None
+    """The side that it was done to, where the operation itself shows that."""
+    evidence: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Explanation:
+    """What was done to get from `a` to `b`, from the weights themselves."""
+
+    a: str
+    b: str
+    operations: tuple[Operation, ...]
+    top_rows: tuple[RowChange, ...] = ()
+    """Exact, among the tensors that were read."""
+    top_tokens: tuple[RowChange, ...] = ()
+    upstream: Side | None = None
+    bytes_read: int = 0
+    unread: tuple[str, ...] = ()
+    """Tensors of `b` that differ, and that were left out of the sample."""
+    evidence: tuple[str, ...] = ()
+    """What was read, and what `operations` leaves out."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Pair:
     """How two models are related. Only `compare` fills the fields from `tensors` on."""
 
@@ -128,6 +170,8 @@ class Pair:
     top_rows: tuple[RowChange, ...] = ()
     top_tokens: tuple[RowChange, ...] = ()
     diff: Diff | None = None
+    explanation: Explanation | None = None
+    """What `explain` found for these versions, if it has been run."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -145,6 +189,10 @@ class Edge:
     """`declared`: a claim says so, and the weights allow it but do not show it."""
     confidence: float | None = None
     """As in `Pair`."""
+    method: MergeMethod | None = None
+    """How a merge was made."""
+    operations: tuple[Operation, ...] = ()
+    """What `explain` found from `parent` to `child`, if it has been run."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -176,6 +224,9 @@ class Merge:
     """Whether the residual is small beside the distances between the models."""
     layers: tuple[LayerMix, ...] = ()
     evidence: tuple[str, ...] = ()
+    method: MergeMethod | None = None
+    parents: tuple[str, ...] = ()
+    """Those of the given models that took part."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
