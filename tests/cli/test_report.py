@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 from typing import get_args
 
@@ -37,6 +38,14 @@ def test_report_writes_a_pair_a_family_or_the_catalogue(models):
     assert 'data-name="fake"' in page()
     assert 'data-name="fake"' not in page("chat")
     assert "Give two models" in refusal("report", "base", "chat", "fake", "-o", "page.html")
+
+
+def test_the_report_of_one_model_names_and_marks_it_and_its_root(models, tmp_path):
+    html = page(str(tmp_path / "chat"))
+    assert "<title>chat and its family" in html
+    assert re.search(r'class="node root"[^>]* data-name="base"', html)
+    assert re.search(r'class="node first focus"[^>]* data-name="chat"', html)
+    assert "Heat map of drift" in html
 
 
 def test_export_narrows_to_a_model(models):

@@ -1,19 +1,27 @@
 """`report` and `export`: lineage for people, and for other tools."""
 
 import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import weightprint
 from weightprint.cli.ancestry import fail_if_damaged
 from weightprint.cli.output import MODEL_HELP, progress_bars, tell
-from weightprint.errors import UsageError
+from weightprint.errors import UsageError, WeightprintError
 from weightprint.output import whole_file
 from weightprint.reports import exports
 from weightprint.reports.wording import counted
-from weightprint.results import Pair
+from weightprint.results import Edge, Pair
+
+if TYPE_CHECKING:
+    from weightprint.pipeline.index.steps import Progress
+    from weightprint.store.store import Store
+
+# A heat map takes a full comparison, which is not stored.
+DETAILED_EDGES = 20
 
 
 def report(
@@ -25,8 +33,6 @@ def report(
     ] = None,
 ) -> None:
     """Write one offline HTML page: of a pair, of one model's family, or of the catalogue."""
-    from weightprint.reports.html.pages import catalogue_page
-
     with progress_bars() as progress:
         match models or []:
             case [a, b]:
@@ -34,9 +40,7 @@ def report(
             case [_, _, *_]:
                 raise UsageError("Give two models, one for its family, or none for the catalogue.")
             case model:
-                lineage = weightprint.get_lineage(*model, progress=progress)
-                _write(output, catalogue_page(lineage))
-                fail_if_damaged(lineage)
+                _write_catalogue(output, next(iter(model), None), progress)
 
 
 def export(
@@ -90,6 +94,34 @@ def _pair_page(pair: Pair) -> str:
     versions = {name: store.catalogue.find(name) for name in (pair.a, pair.b)}
     models = {name: version.model for name, version in versions.items() if version}
     return pair_page(pair, models, [claim for name in models for claim in claims_of(store, name)])
+
+
+def _write_catalogue(output: Path, model: str | None, progress: "Progress | None") -> None:
+    from weightprint.pipeline.lineage import get_lineage
+    from weightprint.pipeline.session import Session
+    from weightprint.reports.html.pages import catalogue_page
+    from weightprint.store.store import Store
+
+    store = Store.open()
+    label = None if model is None else Session(store, progress=progress).resolve(model)
+    lineage = get_lineage(store, label)
+    name = label and store.version(label).model.name
+    _write(output, catalogue_page(lineage, name, list(_details(store, lineage.tree, name))))
+    fail_if_damaged(lineage)
+
+
+def _details(store: "Store", tree: Sequence[Edge], name: str | None) -> Iterator[Pair]:
+    """Every edge of a small tree, compared in full; of a large one, the model's own."""
+    from weightprint.lineage.pair.compare import compare
+
+    if len(tree) > DETAILED_EDGES:
+        tree = [e for e in tree if e.child == name] + [e for e in tree if e.parent == name]
+    for edge in tree[:DETAILED_EDGES]:
+        names = edge.parent, edge.child
+        try:
+            yield compare(store.fingerprint(edge.parent), store.fingerprint(edge.child), names)
+        except WeightprintError as error:  # The other families are still worth a page.
+            tell("Warning", f"No heat map for {edge.child}: {error}")
 
 
 def _write(output: Path, text: str) -> None:

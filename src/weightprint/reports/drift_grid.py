@@ -2,15 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from weightprint.reports.wording import figure, projection_label
-from weightprint.results import PROJECTIONS, Pair, Shift
+from weightprint.formats.roles import role_of
+from weightprint.reports.wording import drift_figure, projection_label
+from weightprint.results import PROJECTIONS, Pair, TensorChange
 
 # In real fine-tunes a few cells drift several times as far as the rest, and would wash them out.
 OUTLYING_SHARE = 0.02
+# Vectors have rows of their own: beside its matrix, a changed bias would count for nothing.
+VECTORS = ("bias", "norm", "vector")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,15 +36,14 @@ class Scale:
 
     low: float
     high: float
-    peak: float
 
     @classmethod
     def fitting(cls, drifts: Iterable[float]) -> "Scale":
         """At least a factor of two wide, so that even drift does not look like a pattern."""
-        moved = sorted(drift for drift in drifts if drift > 0)
+        moved = sorted(drift for drift in drifts if 0 < drift < math.inf) or [1.0]
         beyond = int(len(moved) * OUTLYING_SHARE)
         high = moved[-1 - beyond]
-        return cls(min(moved[beyond], high / 2), high, moved[-1])
+        return cls(min(moved[beyond], high / 2), high)
 
     def share(self, drift: float) -> float:
         return min(max((drift - self.low) / (self.high - self.low), 0), 1)
@@ -50,8 +52,8 @@ class Scale:
 @dataclass(frozen=True, slots=True)
 class DriftGrid:
     stacks: tuple[Stack, ...]
-    outside: tuple[Shift, ...]
-    """What belongs to no layer, such as the embedding."""
+    outside: dict[str, float]
+    """The drift of what belongs to no layer, such as the embedding."""
     scale: Scale
 
     @property
@@ -63,7 +65,7 @@ class DriftGrid:
             for place, drift in stack.drift.items()
         )
         return (
-            f"{figure(drift)} in {projection_label(projection)} of "
+            f"{drift_figure(drift)} in {projection_label(projection)} of "
             + f"{name} layer {layer}".strip()
         )
 
@@ -76,17 +78,34 @@ class DriftGrid:
 def drift_grid(pair: Pair) -> DriftGrid | None:
     """None where there is nothing to draw: no layers, or no drift in them."""
     cells: dict[str, dict[tuple[str, int], float]] = defaultdict(dict)
-    outside = []
-    for shift in pair.diff.layers if pair.diff else ():
-        if shift.drift is None or not math.isfinite(shift.drift):
-            continue
-        if shift.layer is None:
-            outside.append(shift)
+    outside: dict[str, float] = {}
+    for stack, layer, row, drift in _cells(pair):
+        if layer is None:
+            label = f"{stack} {projection_label(row)}".strip()
+            outside[label] = max(drift, outside.get(label, 0))
         else:
-            cells[shift.stack][shift.projection, shift.layer] = shift.drift
-    drifts = [drift for stack in cells.values() for drift in stack.values()]
+            cells[stack][row, layer] = max(drift, cells[stack].get((row, layer), 0))
+    moved = [(row, d) for stack in cells.values() for (row, _), d in stack.items() if d]
+    # A bias near zero can drift far, and would wash out the matrices.
+    drifts = [d for row, d in moved if row not in VECTORS] or [d for _, d in moved]
     stacks = tuple(_stack(name, drift) for name, drift in cells.items())
-    return DriftGrid(stacks, tuple(outside), Scale.fitting(drifts)) if any(drifts) else None
+    return DriftGrid(stacks, outside, Scale.fitting(drifts)) if moved else None
+
+
+def tensor_drift(tensor: TensorChange) -> float | None:
+    """Infinite for a change to a tensor of zeros, and None where nothing could be measured."""
+    return math.inf if tensor.drift is None and tensor.rows_changed else tensor.drift
+
+
+def _cells(pair: Pair) -> Iterator[tuple[str, int | None, str, float]]:
+    for shift in pair.diff.layers if pair.diff else ():
+        drift = math.inf if shift.drift is None and shift.shifted else shift.drift
+        if drift is not None and not math.isnan(drift):
+            yield shift.stack, shift.layer, shift.projection, drift
+    for tensor in pair.tensors:
+        if tensor.rows == 1 and (drift := tensor_drift(tensor)) is not None:
+            row = "bias" if role_of(tensor.b).is_bias else "vector"
+            yield tensor.stack, tensor.layer, "norm" if tensor.projection == "norm" else row, drift
 
 
 def head_drift(pair: Pair) -> dict[tuple[str, str], dict[int, tuple[float, ...]]]:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from weightprint.grouping import DisjointSets, grouped
-from weightprint.reports.wording import figure, relation
-from weightprint.results import Basis, Claim, Edge, Lineage, Pair
+from weightprint.reports import operations as done
+from weightprint.reports.wording import figure, natural, relation
+from weightprint.results import Basis, Claim, Edge, Lineage, MergeMethod, Operation, Pair, Side
 
 CLAIM_ORDER = ("contradicted", "doubtful", "unchecked", "confirmed")
 
@@ -23,12 +24,21 @@ class FamilyLink:
     weight: float | None = None
     reason: str = ""
     basis: Basis = "measured"
+    method: MergeMethod | None = None
+    operations: tuple[Operation, ...] = ()
+
+    @property
+    def start_side(self) -> Side:
+        """Which side of `pair` the link starts at."""
+        return "b" if self.pair and self.pair.b == self.start else "a"
 
     @property
     def label(self) -> str:
-        words = (
-            relation(self.pair) if self.weight is None else f"merge weight {figure(self.weight)}"
-        )
+        words = relation(self.pair, self.start_side)
+        if self.weight is not None:
+            words = f"{self.method or ''} merge weight {figure(self.weight)}".strip()
+        if self.operations:
+            words += f", {done.labels(self.operations)}"
         if self.style == "undirected" and self.pair and self.pair.kind != "identical":
             return words if self.pair.upstream else f"{words}, direction unknown"
         if self.basis != "measured":
@@ -69,7 +79,8 @@ def families(lineage: Lineage) -> list[Family]:
     names = sorted(
         {model.name for model in lineage.models}
         | {name for pair in related for name in (pair.a, pair.b)}
-        | {name for edge in lineage.tree for name in (edge.parent, edge.child)}
+        | {name for edge in lineage.tree for name in (edge.parent, edge.child)},
+        key=natural,
     )
     groups = DisjointSets(names)
     links = _joining((pair for pair in related if pair.kind == "identical"), groups)
@@ -80,7 +91,7 @@ def families(lineage: Lineage) -> list[Family]:
     links += [_directed(e, by_ends.get(frozenset((e.parent, e.child)))) for e in lineage.tree]
 
     members = grouped(names, groups.leader)
-    links.sort(key=lambda link: (link.start, link.end))
+    links.sort(key=lambda link: (natural(link.start), natural(link.end)))
     lines = defaultdict(list, grouped(links, lambda link: groups.leader(link.start)))
     unread = frozenset(each.name for each in lineage.unread)
     imported = frozenset(model.name for model in lineage.models if model.imported)
@@ -99,7 +110,7 @@ def around(family: Family, name: str, limit: int) -> Family:
         fresh = dict.fromkeys(other for other in neighbours[member] if other not in kept)
         kept += list(fresh)[: limit - len(kept)]
     links = (link for link in family.links if link.start in kept and link.end in kept)
-    return Family(tuple(sorted(kept)), tuple(links), family.unread, family.imported)
+    return Family(tuple(sorted(kept, key=natural)), tuple(links), family.unread, family.imported)
 
 
 def worst_first(claims: Iterable[Claim]) -> list[Claim]:
@@ -112,4 +123,5 @@ def _joining(pairs: Iterable[Pair], groups: DisjointSets) -> list[FamilyLink]:
 
 def _directed(edge: Edge, pair: Pair | None) -> FamilyLink:
     style: Literal["direct", "indirect"] = "direct" if edge.direct else "indirect"
-    return FamilyLink(edge.parent, edge.child, style, pair, edge.weight, edge.reason, edge.basis)
+    facts = edge.weight, edge.reason, edge.basis, edge.method, edge.operations
+    return FamilyLink(edge.parent, edge.child, style, pair, *facts)

@@ -1,8 +1,12 @@
 """Families as Mermaid and as DOT. Nodes have numbers for ids, so a name is only ever a label."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 
+from weightprint.grouping import grouped
 from weightprint.reports.families import Family
 from weightprint.reports.wording import printable
 
@@ -13,13 +17,13 @@ MERMAID_MARKUP = re.compile(r"[^\w ,./-]|^[\W_]|(?<![^\W_])[._-]|[._-](?![^\W_])
 DOT_MARKUP = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 # Graphviz refuses a quoted string of 16 KiB; longer ones are written as a sum of pieces.
 DOT_PIECE = 2000
-# So few fit side by side in the dashboard's narrow column; more read better as a list.
-FEW_NODES = 4
+# So few fit side by side in the dashboard's narrow column, which shrinks a wider graph to fit.
+FEW_NODES = 3
 
 
 def mermaid(families: Sequence[Family], highlight: str | None = None) -> str:
     ids = _ids(families)
-    lines = ["flowchart TD" if len(ids) <= FEW_NODES else "flowchart LR"]
+    lines = [f"flowchart {_direction(families)}"]
     lines += [f"    {node}[{_mermaid_label(text)}]" for node, text in _nodes(families, ids)]
     lines += [
         f"    {ids[link.start]} {MERMAID_LINES[link.style]}|{_mermaid_label(link.label)}| "
@@ -43,6 +47,19 @@ def dot(families: Sequence[Family]) -> str:
         for link in family.links
     ]
     return "\n".join(lines) + "\n}\n"
+
+
+def _direction(families: Sequence[Family]) -> str:
+    """Generations go down, unless that would put more side by side than going across does."""
+    depths = {name: 0 for family in families for name in family.members}
+    starts = grouped((link for f in families for link in f.links), lambda link: link.end)
+    before = {name: [link.start for link in starts.get(name, ())] for name in depths}
+    with suppress(CycleError):  # Links with no direction can close a loop.
+        for name in TopologicalSorter(before).static_order():
+            depths[name] = max((depths[start] + 1 for start in before[name]), default=0)
+    sizes = Counter(depths.values())
+    # Going across, a label stands between each two generations.
+    return "TD" if max(sizes.values(), default=0) <= max(FEW_NODES, 2 * len(sizes) - 1) else "LR"
 
 
 def _ids(families: Sequence[Family]) -> dict[str, str]:

@@ -3,10 +3,11 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from weightprint.errors import first_few
-from weightprint.results import Diff, Model, Pair, RowChange, Shift, UnseenFork
+from weightprint.reports.layer_map import StackMap, stack_maps
+from weightprint.results import Diff, Model, Pair, RowChange, Shift, Side, UnseenFork
 
 # Control characters, line separators, direction overrides, and code points that XML or UTF-8 bar.
 UNPRINTABLE = re.compile(
@@ -30,13 +31,16 @@ IMPORTED = "imported from a pack, so its weights were not seen"
 UNREAD = "Could not be read, so relatives may have been missed"
 CHANGES = {
     "renamed": "Tensors go by other names; they were matched by content.",
-    "layers-dropped": "Some layers of A are absent from B.",
-    "layers-added": "B has layers that A lacks.",
+    "layers-dropped": "Some layers of {old} are absent from {new}.",
+    "layers-added": "{new} has layers that {old} lacks.",
     "vocabulary-resized": "The two vocabularies differ in size.",
     "permuted": "Rows or columns were reordered, which need not change what the model does.",
     "rotated": "The hidden space was rotated, which need not change what the model does.",
     "rescaled": "Matrices were scaled or negated, which need not change what the model does.",
+    "narrowed": "One keeps only some of the other's hidden dimensions, neurons or heads.",
+    "experts-added": "One has experts that were copied from the other's feed-forward layers.",
 }
+REVERSED = {"layers-dropped": "layers-added", "layers-added": "layers-dropped"}
 
 
 def printable(text: str) -> str:
@@ -50,8 +54,19 @@ def shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[:half]}...{text[-half:]}"
 
 
+def natural(name: str) -> list[tuple[int, str]]:
+    """A sort key that puts `step-60` before `step-120`."""
+    parts = re.split("([0-9]+)", name)
+    return [(len(part) * (place % 2), part) for place, part in enumerate(parts)]
+
+
 def figure(value: float | None, digits: int = 3) -> str:
     return f"{value:.{digits}g}" if value is not None and math.isfinite(value) else "n/a"
+
+
+def drift_figure(drift: float | None, digits: int = 3) -> str:
+    """A change to a tensor of zeros has an infinite drift."""
+    return "infinite (from zero)" if drift == math.inf else figure(drift, digits)
 
 
 def cosine(value: float | None) -> str:
@@ -116,19 +131,32 @@ def verdict_label(pair: Pair) -> str:
     return f"{pair.verdict}, {pair.kind}" if pair.kind else pair.verdict
 
 
-def verdict_sentence(pair: Pair) -> str:
+def verdict_sentence(pair: Pair, a: str = "", b: str = "") -> str:
+    """`a` and `b` stand in for the names."""
+    a, b = a or pair.a, b or pair.b
     outcome = pair.kind if pair.kind and pair.verdict == "related" else pair.verdict
     directed = pair.upstream is not None and outcome in DIRECTED
-    old, new = (pair.b, pair.a) if directed and pair.upstream == "b" else (pair.a, pair.b)
+    old, new = (b, a) if directed and pair.upstream == "b" else (a, b)
     return (DIRECTED if directed else UNDIRECTED)[outcome].format(old=old, new=new)
 
 
-def relation(pair: Pair | None) -> str:
+def changes(pair: Pair, old: Side | None = None) -> list[str]:
+    """`Pair.changes` leads from A to B. These lead from `old`, by default the upstream side."""
+    is_reversed = (old or pair.upstream) == "b"
+    return [REVERSED.get(change, change) if is_reversed else change for change in pair.changes]
+
+
+def change_sentences(pair: Pair, a: str = "A", b: str = "B") -> dict[str, str]:
+    old, new = (b, a) if pair.upstream == "b" else (a, b)
+    return {word: CHANGES.get(word, "").format(old=old, new=new) for word in changes(pair)}
+
+
+def relation(pair: Pair | None, old: Side | None = None) -> str:
     """A few words for the line between two relatives."""
     if pair is None:
         return "related"
     drift = [f"drift {figure(pair.drift, 2)}"] if pair.drift else []
-    return ", ".join([pair.kind or pair.verdict, *drift, *pair.changes])
+    return ", ".join([pair.kind or pair.verdict, *drift, *changes(pair, old)])
 
 
 def fork_sentence(fork: UnseenFork) -> str:
@@ -137,11 +165,20 @@ def fork_sentence(fork: UnseenFork) -> str:
 
 
 def layer_map_sentence(pair: Pair) -> str:
-    """Empty where each layer stayed in its place."""
-    if all(a == b for a, b in pair.layer_map):
-        return ""
-    in_a, in_b = zip(*sorted(pair.layer_map, key=lambda link: link[::-1]), strict=True)
-    return f"Layers {runs(in_b)} of B match layers {runs(in_a)} of A."
+    """Empty where each layer has a counterpart of the same number."""
+    return " ".join(sentence for stack in stack_maps(pair) for sentence in _stack_sentences(stack))
+
+
+def _stack_sentences(stack: StackMap) -> Iterator[str]:
+    def layers(numbers: Sequence[int]) -> str:
+        return f"{stack.name} layer{'s' * (len(numbers) > 1)} {runs(numbers)}".strip()
+
+    if any(a != b for a, b in stack.links):
+        in_a, in_b = zip(*stack.links, strict=True)
+        yield f"B's {layers(in_b)} match{'es' * (len(in_b) == 1)} A's {runs(in_a)}."
+    for side, alone in (("A", stack.only_a), ("B", stack.only_b)):
+        if alone:
+            yield f"Only {side} has {layers(alone)}."
 
 
 def diff_sentence(diff: Diff) -> str:
@@ -152,27 +189,32 @@ def diff_sentence(diff: Diff) -> str:
     if not shifted:
         return f"None of {counted(rows, 'row')} shifted."
     most = max(diff.projections, key=lambda shift: shift.frequency)
+    meaning = f" (drift over {figure(diff.thresholds[0])})" if len(diff.thresholds) == 1 else ""
     return (
-        f"{shifted:,} of {counted(rows, 'row')} shifted, most in "
+        f"{shifted:,} of {counted(rows, 'row')} shifted{meaning}, most in "
         f"{projection_label(most.projection)} ({percent(most.frequency)}). "
         + _scaffold_sentence(diff.scaffold_layers)
-    )
+    ).strip()
 
 
 def _scaffold_sentence(layers: Sequence[int]) -> str:
     if not layers:
-        return "No scaffold pattern."
+        return ""
     noun = "layer" if len(layers) == 1 else "layers"
     return f"Scaffold pattern (Q and O shifted, K did not) in {noun} {runs(layers)}."
 
 
 def diff_note(diff: Diff) -> str:
     thresholds = ", ".join(map(figure, diff.thresholds))
-    return (
-        f"A row is shifted if it moved by more than its pair's threshold ({thresholds}). "
-        "Frequency is the share of rows shifted, and confidence is n / (n + 1) for n rows. "
-        "A layer that shifted in Q and O but not K is called a scaffold layer. "
+    scaffold = (
+        " A layer that shifted in Q and O but not K is called a scaffold layer. "
         "That is a pattern in the weights, and no evidence of how the model reasons."
+    )
+    return (
+        f"A row is shifted if its estimated drift is over its pair's threshold ({thresholds}). "
+        "Frequency is the share of rows shifted, and confidence is n / (n + 1) for n rows."
+        + scaffold
+        * bool(diff.scaffold_layers)
     )
 
 

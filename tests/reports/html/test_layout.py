@@ -1,5 +1,6 @@
 import random
 import re
+import textwrap
 from dataclasses import replace
 from itertools import combinations, pairwise
 
@@ -8,8 +9,14 @@ import pytest
 
 from tests.support.results import crowd, related
 from weightprint.reports.families import Family, FamilyLink, families
-from weightprint.reports.html.layout import HEIGHT, draw
+from weightprint.reports.html.layout import HEIGHT, name_lines
+from weightprint.reports.html.layout import draw as laid_out
 from weightprint.results import Edge
+
+
+def draw(family):
+    labels = [textwrap.wrap(link.label, 24, max_lines=3) for link in family.links]
+    return laid_out(family, {name: name_lines(name) for name in family.members}, labels)
 
 
 def tangled(size, children):

@@ -3,7 +3,7 @@
 import re
 import textwrap
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from itertools import accumulate, count, pairwise
@@ -19,11 +19,10 @@ from weightprint.reports.wording import printable
 CHARACTER = 7.3
 PADDING = 12
 HEIGHT = 50
-ROW_GAP = 20
-COLUMN_GAP = 40
-MARGIN = 16
+ROW_GAP = 24
+COLUMN_GAP = 36
+MARGIN = 20
 LONGEST_NAME = 28
-LONGEST_LABEL = 24
 
 Arc = tuple[int, int]
 
@@ -62,21 +61,26 @@ class Drawing:
     lines: tuple[Line, ...]
 
 
-def draw(family: Family) -> Drawing:
+def draw(
+    family: Family, names: Mapping[str, Sequence[str]], labels: Sequence[Sequence[str]]
+) -> Drawing:
     """A layered drawing with ancestors to the left, in which no line crosses a box or a label.
 
     Each label is a vertex, and an arc has a blank vertex in each column that it passes, so lines
     bend only between columns. The label of a link with no direction stands left of both ends,
     which thus look like peers.
+
+    Args:
+        names: The lines of text in each member's box.
+        labels: Those on each link.
     """
     number = {name: place for place, name in enumerate(family.members)}
     root = number[(family.roots or family.members)[0]]
-    texts = [_name_lines(name) for name in family.members]
+    texts = [*(names[name] for name in family.members), *labels]
     arcs: list[Arc] = []
-    for label, link in enumerate(family.links, len(texts)):
+    for label, link in enumerate(family.links, len(number)):
         start, end = number[link.start], number[link.end]
         arcs += (label, start) if link.style == "undirected" else (start, label), (label, end)
-        texts.append(textwrap.wrap(link.label, LONGEST_LABEL, max_lines=3, placeholder=" ..."))
 
     columns, routes = _columns(arcs, root), []
     for start, end in arcs:
@@ -94,8 +98,7 @@ def draw(family: Family) -> Drawing:
         for column, row, width, lines in zip(columns, rows, widths, texts, strict=True)
     ]
     paths = [_path([boxes[vertex] for vertex in route]) for route in routes]
-    labels = boxes[len(number) :]
-    lines = map(Line, family.links, labels, zip(paths[::2], paths[1::2], strict=True))
+    lines = map(Line, family.links, boxes[len(number) :], zip(paths[::2], paths[1::2], strict=True))
     size = lefts[-1] - COLUMN_GAP + MARGIN, max(box.y for box in boxes) + HEIGHT // 2 + MARGIN
     return Drawing(*size, dict(zip(family.members, boxes, strict=False)), tuple(lines))
 
@@ -159,7 +162,7 @@ def _path(route: Sequence[Box]) -> str:
     return path
 
 
-def _name_lines(name: str) -> list[str]:
+def name_lines(name: str) -> list[str]:
     """At most three lines, the owner on one of its own."""
     parts = re.split("(?<=/)", printable(name), maxsplit=1)
     lines = [

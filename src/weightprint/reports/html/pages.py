@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections import defaultdict
+import shlex
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -10,59 +10,52 @@ from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
-from matplotlib.figure import Figure
 
-from weightprint.reports import plots, wording
-from weightprint.reports.drift_grid import drift_grid, head_drift
-from weightprint.reports.families import families, worst_first
-from weightprint.reports.licenses import UNDECLARED, license_trails
+from weightprint.lineage.diff import precision
+from weightprint.reports import operations, wording
+from weightprint.reports.drift_grid import drift_grid, tensor_drift
+from weightprint.reports.families import worst_first
+from weightprint.reports.layer_map import stack_maps
+from weightprint.reports.licenses import UNDECLARED
 from weightprint.results import Claim, Lineage, Model, Pair
 
-from .layout import draw
-
-SUSPECT = ("contradicted", "doubtful")
-INKS = {"light": "#1c2430", "dark": "#dfe5ee"}
+from . import heat
+from .catalogue import Catalogue, anchor
 
 
 def pair_page(pair: Pair, models: Mapping[str, Model], claims: Sequence[Claim]) -> str:
     """`models` is by the pair's names, and lacks a side that is not in the catalogue."""
-    grid, heads = drift_grid(pair), head_drift(pair)
+    mutual = [claim for claim in claims if {claim.model, claim.parent} == {pair.a, pair.b}]
     return _render(
         "pair.html",
         pair=pair,
         models=models,
-        claims=worst_first(claims),
-        grid=grid,
-        heat_map=_themed(plots.heat_map(grid)) if grid else None,
-        heads=heads,
-        head_maps=_themed(plots.head_maps(heads)) if heads else None,
-        layer_map=_themed(plots.layer_map(pair.layer_map)) if pair.layer_map else None,
-        tensors=sorted(pair.tensors, key=lambda tensor: -(tensor.drift or 0)),
+        claims=worst_first(mutual),
+        other_claims=worst_first(claim for claim in claims if claim not in mutual),
+        tensors=sorted(pair.tensors, key=lambda tensor: -(tensor_drift(tensor) or 0)),
     )
 
 
-def catalogue_page(lineage: Lineage) -> str:
-    found = families(lineage)
-    links = defaultdict(list)
-    for link in (link for family in found for link in family.links):
-        links[link.end].append(link.described)
-    suspect = worst_first(c for c in lineage.claims if c.status in SUSPECT)
-    unread = {each.name for each in lineage.unread}
+def catalogue_page(lineage: Lineage, focus: str | None = None, details: Sequence[Pair] = ()) -> str:
+    """Every family in `lineage`.
+
+    Args:
+        focus: The model that the page is about.
+        details: Edges as `compare` gives them, with the parent as `a`. These get a heat map.
+    """
     return _render(
         "catalogue.html",
         lineage=lineage,
-        contradicted=suspect,
-        other_claims=worst_first(c for c in lineage.claims if c.status not in SUSPECT),
-        suspects={claim.model: claim.status for claim in reversed(suspect)},
-        families=[(family, draw(family)) for family in found if family.links],
-        alone=[f.members[0] for f in found if not f.links and f.members[0] not in unread],
-        links=links,
-        trails=license_trails(lineage),
+        view=Catalogue(lineage),
+        focus=focus,
+        details={(pair.a, pair.b): pair for pair in details},
     )
 
 
-def _themed(figure: Figure) -> dict[str, str]:
-    return {theme: plots.data_url(figure, ink) for theme, ink in INKS.items()}
+def _command(verb: str, *names: str) -> str:
+    """A command that can be pasted into a shell, whatever the models are called."""
+    guard = ["--"] if any(name.startswith("-") for name in names) else []
+    return f"weightprint {verb} {shlex.join([*guard, *names])}"
 
 
 def _render(template: str, **values: object) -> str:
@@ -77,6 +70,14 @@ def _render(template: str, **values: object) -> str:
     style, script = _asset("page.css"), _asset("page.js")
     environment.globals.update(
         words=wording,
+        operations=operations,
+        heat=heat,
+        precision=precision,
+        anchor=anchor,
+        command=_command,
+        drift_grid=drift_grid,
+        stack_maps=stack_maps,
+        tensor_drift=tensor_drift,
         undeclared=UNDECLARED,
         style=style,
         script=script,

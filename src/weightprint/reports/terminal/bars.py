@@ -16,7 +16,7 @@ COLOURS = ["dim", "#46589c", "#39739d", "#2a8a9b", "#1f9e89"]
 COLOURS += ["#35b779", "#6ccd5a", "#a5cf28", "#d8c919"]
 LABEL_WIDTH = 10
 MOST_STACKS = 4
-MOST_PROJECTIONS = 9
+MOST_PROJECTIONS = 10
 
 
 def heat_lines(grid: DriftGrid, width: int, ascii_only: bool) -> Iterator[Text]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rich import box
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from weightprint.reports import wording
+from weightprint.reports import operations, wording
 from weightprint.reports.drift_grid import drift_grid
 from weightprint.reports.wording import cosine, counted, figure, percent
 from weightprint.results import (
@@ -149,7 +149,7 @@ class _PairScreen:
 
 
 def _headline(pair: Pair, width: int) -> Iterator[Text]:
-    sentence = wording.verdict_sentence(replace(pair, a="A", b="B"))
+    sentence = wording.verdict_sentence(pair, "A", "B")
     yield Text.assemble((wording.verdict_label(pair), STYLES[pair.verdict]), ": ", sentence)
     for side, name in (("A", pair.a), ("B", pair.b)):
         shown = wording.shortened(wording.printable(name), width - 3)
@@ -157,18 +157,24 @@ def _headline(pair: Pair, width: int) -> Iterator[Text]:
     if pair.verdict == "related":
         matched = "matched {} of A, {} of B".format(*map(percent, pair.coverage))
         figures = [f"similarity {cosine(pair.similarity)}", f"drift {figure(pair.drift)}", matched]
-        yield Text(", ".join([*figures, *pair.changes]))
+        figures[1] += " (|B-A|/|A|)" if pair.drift else ""
+        yield Text(", ".join([*figures, *wording.changes(pair)]))
 
 
 def _findings(pair: Pair, width: int) -> Iterator[Text]:
     """What changed, each finding cut to a line or two."""
     if pair.verdict != "related":
         return
-    findings = [(wording.layer_map_sentence(pair), 1)]
+    exact = pair.explanation
+    done = f"Operations: {operations.labels(exact.operations)}" if exact else ""
+    findings = [(done, 1)] if exact and exact.operations else []
+    findings.append((wording.layer_map_sentence(pair), 2))
     if pair.diff and pair.kind != "identical":
         findings.append((wording.diff_sentence(pair.diff), 2))
-    if pair.top_rows:
-        findings.append((f"Most changed: {wording.rows_sentence(pair.top_rows)}", 1))
+    if exact and exact.top_rows:
+        findings.append((f"Most changed: {wording.rows_sentence(exact.top_rows)}", 1))
+    elif pair.top_rows:
+        findings.append((f"Most changed (estimated): {wording.rows_sentence(pair.top_rows)}", 1))
     for sentence, lines in findings:
         shown, room = wording.printable(sentence), lines * width - 12 * (lines - 1)
         if shown:

@@ -1,0 +1,130 @@
+"""A lineage arranged for its page: graphs to draw, and what to tell of each model and each pair."""
+
+import hashlib
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from weightprint.grouping import grouped
+from weightprint.lineage.pair.compare import flipped
+from weightprint.reports import operations, wording
+from weightprint.reports.families import Family, FamilyLink, families, worst_first
+from weightprint.reports.licenses import license_trails
+from weightprint.results import Lineage, Pair
+
+from .layout import Drawing, Line, draw, name_lines
+from .runs import Run, folded, moved, runs_of
+
+SUSPECT = ("contradicted", "doubtful")
+LONGEST_LABEL = 24
+
+
+def anchor(*names: str) -> str:
+    """An id for a model, or for a pair in either order. It stays the same in every report."""
+    text = "\0".join(sorted(names)).encode(errors="surrogatepass")
+    return ("model-" if len(names) == 1 else "pair-") + hashlib.sha256(text).hexdigest()[:12]
+
+
+@dataclass(frozen=True, slots=True)
+class Graph:
+    family: Family
+    drawing: Drawing
+    links: list[FamilyLink]
+    """What each of the drawing's lines stands for."""
+    members: dict[str, list[str]]
+    """What each of its nodes stands for: one model, or the checkpoints of a run."""
+    runs: list[Run]
+
+    def lines_into(self) -> dict[str, list[tuple[Line, FamilyLink]]]:
+        """By the node at which they end."""
+        return grouped(zip(self.drawing.lines, self.links, strict=True), lambda x: x[0].link.end)
+
+
+class Catalogue:
+    def __init__(self, lineage: Lineage) -> None:
+        by_name = sorted(lineage.models, key=lambda model: wording.natural(model.name))
+        self.models = {model.name: model for model in by_name}
+        self._pairs = {(pair.a, pair.b): pair for pair in lineage.pairs}
+        self.families = families(lineage)
+        self.links = [link for family in self.families for link in family.links]
+        directed = [link for link in self.links if link.style != "undirected"]
+        self.into = defaultdict(list, grouped(directed, lambda link: link.end))
+        self.out_of = defaultdict(list, grouped(directed, lambda link: link.start))
+        self.roots = self.out_of.keys() - self.into.keys()
+        self.peers: dict[str, dict[str, FamilyLink]] = defaultdict(dict)
+        for link in self.links:
+            if link.style == "undirected":
+                self.peers[link.start][link.end] = self.peers[link.end][link.start] = link
+
+        self.unread = {each.name: each.reason for each in lineage.unread}
+        self.unsure = [pair for pair in lineage.pairs if pair.verdict == "inconclusive"]
+        lone = (family.members[0] for family in self.families if not family.links)
+        self.alone = [name for name in lone if name not in self.unread]
+        claims = worst_first(lineage.claims)
+        self.claims = defaultdict(list, grouped(claims, lambda claim: claim.model))
+        self.suspect = [claim for claim in claims if claim.status in SUSPECT]
+        self.other_claims = [claim for claim in claims if claim.status not in SUSPECT]
+        self.flags = {claim.model: claim.status for claim in reversed(self.suspect)}
+        self.trails = license_trails(lineage)
+        self.differences = {n: d for n in self.models if (d := self.trails[n].difference)}
+
+        self.graphs = [self._graph(family) for family in self.families if family.links]
+        self.run_of = {name: run for g in self.graphs for run in g.runs for name in run.steps}
+
+    def pair(self, a: str, b: str) -> Pair | None:
+        """With `a` as A, if it is stored."""
+        other_way = self._pairs.get((b, a))
+        return self._pairs.get((a, b)) or (other_way and flipped(other_way))
+
+    def described_pairs(self) -> Iterator[tuple[str, str, FamilyLink | None]]:
+        """Each pair that the page leads to, once, with its line in a graph if it has one."""
+        claimed = [(c.parent, c.model) for claims in self.claims.values() for c in claims]
+        ends = [(pair.a, pair.b) for pair in self.unsure] + claimed
+        found: dict[frozenset[str], tuple[str, str, FamilyLink | None]]
+        found = {frozenset((a, b)): (a, b, None) for a, b in ends if self.pair(a, b)}
+        for link in sorted(self.links, key=lambda link: link.style != "undirected"):
+            found[frozenset((link.start, link.end))] = link.start, link.end, link
+        yield from found.values()
+
+    def copies(self, name: str) -> list[str]:
+        """Models that share its place in the tree, and so its descendants."""
+        return [other for other, link in self.peers[name].items() if self._are_copies(link.pair)]
+
+    def _are_copies(self, pair: Pair | None) -> bool:
+        if pair is None or pair.kind != "quantized" or pair.upstream:
+            return bool(pair and pair.kind == "identical")
+        models = filter(None, map(self.models.get, (pair.a, pair.b)))
+        return any(model.claimed_relation == "adapter" for model in models)
+
+    def _drift(self, a: str, b: str) -> float | None:
+        return 0.0 if a == b else pair.drift if (pair := self.pair(a, b)) else None
+
+    def _graph(self, family: Family) -> Graph:
+        runs = runs_of(family, self.models, self._drift)
+        nodes, links = folded(family, runs, self.models)
+        members = grouped(family.members, nodes.__getitem__)
+        texts = {name: name_lines(name) for name in members}
+        steps: dict[str, int] = {}
+        for run in (run for run in runs if len(members[run.first]) > 1):
+            count = wording.counted(len(run.steps), "checkpoint")
+            texts[run.first] = [name_lines(run.name)[-1], f"run of {count}"]
+            steps |= run.steps
+        labels = [_label(link, steps) for link in links]
+        shown = Family(tuple(members), tuple(moved(link, nodes) for link in links))
+        return Graph(family, draw(shown, texts, labels), links, members, runs)
+
+
+def _label(link: FamilyLink, steps: Mapping[str, int]) -> Sequence[str]:
+    """At most three short lines. The link's details tell the rest."""
+    pair = link.pair
+    what = operations.labels(link.operations) or (pair and pair.kind) or "related"
+    size = f"drift {wording.figure(pair.drift, 2)}" if pair and pair.drift else ""
+    if link.weight is not None:
+        what, size = f"{link.method or ''} merge".strip(), f"weight {wording.figure(link.weight)}"
+    ends = ("from", link.start), ("to", link.end)
+    more = ["declared"] * (link.basis == "declared")
+    more += [f"{way} step {steps[name]}" for way, name in ends if name in steps]
+    more = more or (wording.changes(pair, link.start_side) if pair else [])
+    lines = filter(None, (what, size, ", ".join(more)))
+    return [textwrap.shorten(line, LONGEST_LABEL, placeholder=" …") for line in lines]

@@ -1,0 +1,106 @@
+"""Training runs: each is a timeline of drift by step, and one node of its family's graph."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
+
+from weightprint.grouping import grouped
+from weightprint.reports.families import Family, FamilyLink
+from weightprint.results import Model
+
+Drift = Callable[[str, str], float | None]
+"""How far the second model is from the first, if their pair is stored."""
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    folder: str
+    steps: dict[str, int]
+    """By checkpoint, in order of step."""
+    origin: str | None
+    """What `drifts` are measured from. With None, each is from the checkpoint before."""
+    drifts: dict[str, float]
+
+    @property
+    def first(self) -> str:
+        """The run's node takes this checkpoint's place in the graph."""
+        return next(iter(self.steps))
+
+    @property
+    def name(self) -> str:
+        return self.folder.rpartition("/")[2] or self.folder
+
+
+def runs_of(family: Family, models: Mapping[str, Model], drift: Drift) -> list[Run]:
+    """Those with checkpoints at two steps or more."""
+    members = (models[name] for name in family.members if name in models)
+    found = []
+    for folder, saved in grouped(members, lambda model: model.run).items():
+        steps = {m.name: m.step for m in sorted(saved, key=lambda m: m.step or 0) if m.step}
+        if folder and len(set(steps.values())) > 1:
+            found.append(_timeline(folder, steps, family.links, drift))
+    return found
+
+
+def _timeline(folder: str, steps: dict[str, int], links: Sequence[FamilyLink], drift: Drift) -> Run:
+    first = next(iter(steps))
+    above = (x.start for x in links if x.end == first and x.style != "undirected")
+    origin = next((name for name in above if name not in steps), first)
+    drifts = {name: d for name in steps if (d := drift(origin, name)) is not None}
+    if len(drifts) == len(steps):
+        return Run(folder, steps, origin, drifts)
+    # A large family stores only the pairs of near relatives.
+    drifts = {b: d for a, b in pairwise(steps) if (d := drift(a, b)) is not None}
+    return Run(folder, steps, None, drifts)
+
+
+def folded(
+    family: Family, runs: Iterable[Run], models: Mapping[str, Model]
+) -> tuple[dict[str, str], list[FamilyLink]]:
+    """The node that stands for each member, and the links that still join two nodes.
+
+    A run stays unfolded if a model outside it stands between two of its checkpoints.
+    """
+    nodes, links = {name: name for name in family.members}, list(family.links)
+    for run in runs:
+        ids = {models[name].id for name in run.steps}
+        # The final model is a copy of a checkpoint, and may have taken its place as a parent.
+        alike = {name for name in nodes if name in models and models[name].id in ids}
+        inner = {
+            id(link)
+            for link in links
+            if link.end in run.steps
+            and link.start in (run.steps if link.style == "undirected" else alike)
+        }
+        outer = [link for link in links if id(link) not in inner]
+        merged = nodes | dict.fromkeys(run.steps, run.first)
+        if not _has_cycle(moved(link, merged) for link in outer):
+            nodes, links = merged, outer
+    joined = {_ends(link, nodes) for link in links if link.style != "undirected"}
+    is_plain = len(set(nodes.values())) == len(nodes)
+    return nodes, [
+        link
+        for link in links
+        if is_plain or link.style != "undirected" or _ends(link, nodes) not in joined
+    ]
+
+
+def moved(link: FamilyLink, nodes: Mapping[str, str]) -> FamilyLink:
+    return replace(link, start=nodes[link.start], end=nodes[link.end])
+
+
+def _ends(link: FamilyLink, nodes: Mapping[str, str]) -> frozenset[str]:
+    return frozenset((nodes[link.start], nodes[link.end]))
+
+
+def _has_cycle(links: Iterable[FamilyLink]) -> bool:
+    sorter: TopologicalSorter[str] = TopologicalSorter()
+    for link in links:
+        if link.style != "undirected":
+            sorter.add(link.end, link.start)
+    try:
+        sorter.prepare()
+    except CycleError:
+        return True
+    return False
