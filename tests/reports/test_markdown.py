@@ -12,7 +12,7 @@ from weightprint.results import Pair, SkippedTensor
 
 def test_a_pair_shows_its_family_a_heat_map_and_the_diff():
     text = pair_markdown(detailed("base", "chat"), catalogue())
-    assert '```mermaid\nflowchart LR\n    m0["base"]' in text
+    assert '```mermaid\nflowchart TD\n    m0["base"]' in text
     assert "| chat | base | confirmed |" in text
     assert "(Q and O shifted, K did not) in layers 1-2, 4." in text
     [picture] = re.findall(r"\(data:image/png;base64,(.*)\)", text)

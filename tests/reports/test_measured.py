@@ -112,7 +112,7 @@ def test_the_true_drift_of_the_most_changed_tokens_is_at_least_what_the_page_say
     a, b = (model[pair.top_tokens[0].tensor] for model in (base, child))
     true = np.linalg.norm(b - a, axis=1) / np.linalg.norm(a, axis=1)
     ratios = [token.drift / true[token.row] for token in pair.top_tokens]
-    assert 1 + precision.ROW_ERROR < np.median(ratios)
+    assert np.median(ratios) > 1 + precision.ROW_ERROR
     assert max(ratios) < precision.overestimate(len(a))
 
 
