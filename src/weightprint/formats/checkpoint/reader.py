@@ -7,6 +7,7 @@ from typing import Any
 
 from weightprint.errors import AccessDeniedError, FormatError, first_few
 from weightprint.formats import matrices, metadata
+from weightprint.formats.containers import mlx_lm
 from weightprint.formats.containers.base import Config, Weights
 from weightprint.formats.model import EMPTY, Adapter, Checkpoint, Hints, Matrix, Shard
 from weightprint.formats.selection import EVERYTHING, Selection, select
@@ -97,10 +98,15 @@ async def _read_network(source: Source, component: Component, warnings: list[str
     if not contents.tensors and not any(entry.unread_values for entry in contents.skipped):
         raise FormatError(f"{source.location}: {component.files[0]} holds no tensors.")
     ranks.refuse_flat_parameters(source.location, contents.tensors)
+    if is_mlx := contents.metadata.get("format") == "mlx":
+        tensors = {name: mlx_lm.channels_first(t) for name, t in contents.tensors.items()}
+        contents = replace(contents, tensors=tensors)
     config: Config = contents.metadata
     if not contents.container.is_standalone:
         config = await _read_optional(source, component.beside("config.json"), read_json, warnings)
     weights = await contents.container.read_weights(source, contents.tensors, config)
+    if is_mlx:
+        weights = mlx_lm.undo_conversion(weights)
     if lost := [entry.name for entry in weights.skipped if entry.unread_values]:
         warnings.append(f"Skipped weights that cannot be decoded: {first_few(lost)}.")
     if empty := [entry.name for entry in weights.skipped if entry.reason == EMPTY]:

@@ -15,7 +15,7 @@ from weightprint.formats.model import Matrix, Span
 from .base import Bounds, Buffer, Decoder, Floats, Window, row_norms
 from .bitsandbytes import FOUR_BIT, FOUR_BIT_PACKING
 from .comfy import COMFY_PACKING
-from .floats import FLOATS
+from .floats import FLOATS, PLUS_ONE
 from .ggml import BLOCK_TYPES
 from .gptq import GROUPED, GROUPED_PACKING
 from .mlx import AFFINE, MLX_PACKING
@@ -26,7 +26,15 @@ from .torchao import TORCHAO_PACKING
 DECODER_VERSION = 1
 """Raised whenever the same bytes would give other values or another noise."""
 
-DECODERS: dict[str, Decoder] = {**FLOATS, **BLOCK_TYPES, **SCALED, **GROUPED, **FOUR_BIT, **AFFINE}
+DECODERS: dict[str, Decoder] = {
+    **FLOATS,
+    **PLUS_ONE,
+    **BLOCK_TYPES,
+    **SCALED,
+    **GROUPED,
+    **FOUR_BIT,
+    **AFFINE,
+}
 """By `Encoding.kind`."""
 PACKINGS = [
     TORCHAO_PACKING,

@@ -63,6 +63,26 @@ class FloatDecoder(Decoder):
         return noise
 
 
+class PlusOneDecoder(Decoder):
+    """A gain that was stored with 1 added, and so has the rounding of the sum."""
+
+    def __init__(self, plain: FloatDecoder) -> None:
+        self.bits, self.plain = plain.bits, plain
+
+    def strides(self, matrix: Matrix) -> list[Stride]:
+        return self.plain.strides(matrix)
+
+    def decode(self, window: Window) -> Floats:
+        return self.plain.decode(window) - np.float32(1)
+
+    def steps(self, window: Window) -> Floats:
+        return self.plain.spacing(self.plain.decode(window))
+
+    def bounds(self, window: Window) -> Bounds:
+        steps = self.steps(window)  # The sum may have been rounded twice: as made, and as cast.
+        return Bounds(steps, steps)
+
+
 FLOATS = {
     decoder.dtype: decoder
     for decoder in (
@@ -76,3 +96,4 @@ FLOATS = {
         FloatDecoder("F8_E5M2FNUZ", 8, 2, -17),
     )
 }
+PLUS_ONE = {f"{dtype}+1": PlusOneDecoder(FLOATS[dtype]) for dtype in ("F32", "F16", "BF16")}
