@@ -17,6 +17,10 @@ HALF = {"layers.0.attention.wq.weight": np.ones((4, 8), np.float32)}
         "model-rank-{}-part-0.safetensors",
         "consolidated.0{}.safetensors",
         "rank{}.safetensors",
+        "tp{}_sharded_checkpoint.safetensors",
+        "dp_rank_00_tp_rank_0{}_pp_rank_00.pt",
+        "reshard-model_part-{}.pt",
+        "pytorch_model_fsdp_rank{}.bin",
     ],
 )
 def test_ranks_are_refused_together_and_singly_and_a_lone_one_gets_a_warning(tmp_path, pattern):

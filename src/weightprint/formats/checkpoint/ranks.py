@@ -23,6 +23,11 @@ _RANKS = [
         r"layer_\d+-model_(\d\d)-model_states\.pt",
         r"(?:\w+_)?zero_pp_rank_(\d{1,5})_mp_rank_\d+_(?:model|optim)_states\.pt",
         r"model_world_size_\d+_rank_(\d{1,5})\.pt",  # FSDP, as verl saves it
+        r"dp_rank_\d+_tp_rank_(\d\d)_pp_rank_\d+\.pt",  # AWS Neuron
+        r"tp(\d{1,5})_sharded_checkpoint\.safetensors",
+        r"mp_rank_(\d\d)/model_weights\.ckpt",  # NeMo
+        r"reshard-model_part-(\d{1,5})\.pt",  # metaseq
+        r"pytorch_model_fsdp_rank(\d{1,5})\.bin",  # FSDP, as Accelerate saves a local state dict
         r"rank(\d{1,5})\.safetensors",  # TensorRT-LLM
     )
 ]
