@@ -22,6 +22,7 @@ from tests.pipeline.index.test_adapters import (
 from tests.support.checkpoints import pair_halves, write_gguf
 from tests.support.command import document, refusal
 from tests.support.models import llama, save, tuned
+from weightprint.formats.checkpoint.targets import Targets
 from weightprint.store.store import Store
 
 RNG = np.random.default_rng(0)
@@ -210,3 +211,92 @@ def test_dora_is_applied_to_the_weights_of_its_base(tmp_path, base):
     assert "no longer holds them" in refusal("index", folder)
     shutil.rmtree(base)
     assert "no longer at" in refusal("index", folder)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "double_blocks.0.processor.qkv_lora1.down.weight",
+        "decoder.layers.0.self_attention.linear_qkv.adapter.linear_in.weight",
+        "bert.encoder.layer.0.output.adapters.sst.adapter_down.0.weight",
+    ],
+)
+def test_an_adapter_in_an_unknown_layout_is_not_taken_for_a_model(tmp_path, base, style, name):
+    save_file({name: UPS[TO_Q], "head.weight": UPS[TO_Q]}, style)
+    assert "an adapter in a layout that is not known" in refusal("compare", base, style)
+    assert weightprint.index(save(tmp_path / "whole", BASE | {name: UPS[TO_Q]})).models
+
+
+def test_a_language_models_scale_is_not_guessed(base, style):
+    save_file(lora(UP), style)
+    assert "with its scale is missing" in refusal("index", style, "--base", base)
+
+
+def test_a_model_with_factors_on_every_matrix_is_a_model(tmp_path):
+    tensors = {}
+    for name, weight in BASE.items():
+        stem = name.replace("weight", "parametrizations.weight")
+        factors = {f"{stem}.0.lora_{side}": UPS[TO_Q] for side in "AB" if weight.ndim == 2}
+        tensors |= {f"{stem}.original": weight} | factors
+    assert weightprint.inspect(save(tmp_path / "whole", tensors)).warnings == (
+        "This model holds LoRA factors too. They are read as they are.",
+    )
+
+
+def test_a_base_with_its_rows_in_another_order_is_refused(tmp_path):
+    meta = {name.replace("self_attn.q_proj", "attention.wq"): t for name, t in BASE.items()}
+    folder = adapter(tmp_path / "lora", lora(QUERY), save(tmp_path / "meta", meta))
+    assert f"no indexed matrix for {QUERY}" in refusal("index", folder)
+
+
+@pytest.mark.parametrize("is_stated", [False, True])
+def test_each_block_shows_which_way_its_square_weights_lie(tmp_path, is_stated):
+    block, weight = "decoder.h.0.", BASE[f"{QUERY}.weight"]
+    model = {f"{block}mlp.c_fc.weight": BASE[f"{UP}.weight"].T, f"{QUERY}.weight": weight}
+    model[f"{block}attn.c_proj.weight"] = weight
+    turned = {name.replace(QUERY, f"{block}attn.c_proj"): t for name, t in lora(QUERY).items()}
+    base = save(tmp_path / "base", model)
+    weightprint.index(
+        adapter(tmp_path / "lora", lora(QUERY) | turned, base, fan_in_fan_out=is_stated)
+    )
+    model[f"{QUERY}.weight"] = weight + 2 * product(QUERY)
+    model[f"{block}attn.c_proj.weight"] = weight + 2 * product(QUERY).T
+    assert_sketches_of("lora", model)
+
+
+def test_a_tied_head_does_not_follow_a_trained_copy_of_the_embedding(tmp_path):
+    tied = {name: weight for name, weight in BASE.items() if name != "lm_head.weight"}
+    old = tied[f"{EMBEDDING}.weight"]
+    trained = {f"{EMBEDDING}.weight": old + product(EMBEDDING).T}
+    weightprint.index(adapter(tmp_path / "lora", trained, save(tmp_path / "base", tied)))
+    assert_sketches_of("lora", tied | trained | {"lm_head.weight": old})
+
+
+@pytest.mark.parametrize(
+    ("wanted", "stored"),
+    [
+        ("text_encoder.encoder.layers.0.x", "text_encoder.text_model.encoder.layers.0.x"),
+        ("lora_te_text_model_encoder_layers_0_x", "text_encoder.encoder.layers.0.x"),
+        (
+            "model.layers.0.linear_attn.in_proj_z",
+            "model.language_model.layers.0.linear_attn.in_proj_z",
+        ),
+        ("model.vision_tower.encoder.layers.0.x", "vision_tower.vision_model.encoder.layers.0.x"),
+    ],
+)
+def test_wrappers_come_and_go(wanted, stored):
+    assert Targets([stored], [wanted]).find(wanted) == stored
+
+
+def test_a_module_that_fits_two_towers_fits_none():
+    towers = [f"{tower}_model.encoder.layers.0.x" for tower in ("text", "vision")]
+    assert Targets(towers, ["model.encoder.layers.0.x"]).find("model.encoder.layers.0.x") is None
+
+
+def test_norms_that_mlx_shifted_are_refused(tmp_path):
+    base = save(tmp_path / "base", BASE, config={"model_type": "qwen3_5"})
+    (folder := tmp_path / "tuned").mkdir()
+    save_file({"model.norm.weight": BASE["model.norm.weight"] + 1}, folder / "adapters.safetensors")
+    config = {"model": str(base), "fine_tune_type": "full", "lora_parameters": {"scale": 1}}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    assert "MLX added 1" in refusal("index", folder)

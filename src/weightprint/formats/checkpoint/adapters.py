@@ -38,7 +38,12 @@ FLATTENED = re.compile(r"(?P<module>(lora_(unet|transformer|te\d?)|lycoris)_[^.]
 STOCK_NAME = re.compile(r"adapter_model.*|(\d+_)?adapters\.safetensors")
 DIFFUSERS_KEY = "lora_adapter_metadata"
 GGUF_KEYS = ("type", "lora.alpha", "lora.task_name", "lora.prompt_prefix")
+UNSCALED = re.compile(
+    r"(unet|diffusion_model|text_encoder(_\d)?|\w*blocks?)\.|transformer\.(?!h\.)|lora_"
+)
+"""The modules of diffusion models, whose loaders take the scale to be 1 where a file gives none."""
 _IN_A_LAYER = re.compile(r"[._]\d+[._]")
+_ADDED_TO_A_LAYER = re.compile(r"(?i)[._]\d+(?=[._]).*(?<![a-z])(lora|adapter)")
 
 
 async def read_adapter(
@@ -50,6 +55,7 @@ async def read_adapter(
     file_name, tensors = posixpath.basename(component.files[0]), contents.tensors
     adapted = {name: module for name in tensors if (module := _adapted_module(name))}
     if not adapted and not STOCK_NAME.fullmatch(file_name):
+        _refuse_unknown_layout(source.location, tensors)
         return None
     sides = {match["side"] for name in adapted if (match := FACTOR.fullmatch(name))}
     has_own_scale = DIFFUSERS_KEY in contents.metadata or not sides.isdisjoint(("down", "up"))
@@ -76,16 +82,30 @@ def _adapted_module(name: str) -> str | None:
     return match["module"] if match else None
 
 
+def _refuse_unknown_layout(location: str, tensors: Mapping[str, StoredTensor]) -> None:
+    """A model may have adapters in its layers, but it has other matrices there too."""
+    names = [name for name, t in tensors.items() if _is_matrix(t) and _IN_A_LAYER.search(name)]
+    if names and all(map(_ADDED_TO_A_LAYER.search, names)):
+        raise FormatError(
+            f"{location}: this is an adapter in a layout that is not known: {first_few(names)}. "
+            "Merge it into its base with the tool that made it, and index the result."
+        )
+
+
+def _is_matrix(tensor: StoredTensor) -> bool:
+    return sum(length > 1 for length in tensor.shape) > 1
+
+
 def _is_a_model(tensors: Mapping[str, StoredTensor], adapted: Mapping[str, str]) -> bool:
-    """Whether there are weights for the adapted modules. An adapter may save a head too."""
+    """Whether there are weights for most adapted modules. An adapter may save a head too."""
     modules = set(adapted.values())
     weights = [
         name
         for name, tensor in tensors.items()
-        if name not in adapted and sum(length > 1 for length in tensor.shape) > 1
+        if name not in adapted and _is_matrix(tensor)
         if _IN_A_LAYER.search(name) or name.replace(".base_layer", "").rpartition(".")[0] in modules
     ]
-    return len(weights) >= len(modules)
+    return 2 * len(weights) > len(modules) or not modules
 
 
 def _peft(location: str, config: Mapping[str, Any]) -> Adapter:
@@ -129,10 +149,12 @@ def _without_config(location: str, contents: Contents, sides: set[str]) -> Adapt
             return replace(adapter, kind=kind, obstacle=f"it is {kind}, not plain LoRA")
     if (saved := contents.metadata.get(DIFFUSERS_KEY)) is not None:
         return _diffusers(location, adapter, str(saved))
-    is_pefts = any(name.startswith(PEFT_PREFIX) for name in contents.tensors)
     has_alphas = any(name.endswith(".alpha") for name in contents.tensors)
-    if not has_alphas and (is_pefts or sides & {"a", "b"}):
-        return replace(adapter, obstacle="the adapter_config.json with its scale is missing")
+    is_unscaled = not sides & {"a", "b"} and all(map(UNSCALED.match, contents.tensors))
+    is_pefts = any(name.startswith(PEFT_PREFIX) for name in contents.tensors)
+    if not has_alphas and (is_pefts or not (is_unscaled or sides <= {"down", "up"})):
+        cause = "the adapter_config.json with its scale is missing"
+        return replace(adapter, tool="PEFT", obstacle=cause)
     return adapter
 
 

@@ -1,8 +1,10 @@
 """Find the tensor of a base that an adapter means."""
 
+import re
 from collections.abc import Collection, Iterable
 
 from weightprint.formats.roles import roles_of
+from weightprint.formats.roles.names import BY_HEAD, ROTARY_PAIRS
 from weightprint.grouping import grouped
 
 COMPONENTS = (
@@ -17,6 +19,8 @@ COMPONENTS = (
     (("lora_te2_", "text_encoder_2."), ("text_encoder_2.",)),
 )
 """For each network of a diffusion model, its prefixes in an adapter, and in a whole checkpoint."""
+WRAPPER = re.compile(r"(?<![^_])((language|text|vision)_)?model_")
+"""Levels of a name that come and go with the class, and with the version of `transformers`."""
 
 
 class Targets:
@@ -35,13 +39,13 @@ class Targets:
             if spelling in self._names:
                 return spelling
         role = self._roles[name]
-        found = self._by_rest.get(name) or self._in_component(name)
+        found = self._by_rest.get(name) or self._by_spelling(name)
         if not found and role.projection != "other" and not name.startswith("lora_"):
-            found = self._by_role.get(role, [])
+            found = [own for own in self._by_role.get(role, []) if _rows_agree(name, own)]
         return found[0] if len(found) == 1 else None
 
-    def _in_component(self, name: str) -> list[str]:
-        """The base may also be that one network alone. kohya writes `_` for each dot."""
+    def _by_spelling(self, name: str) -> list[str]:
+        """The base may be one network of a diffusion model. kohya writes `_` for each dot."""
         spellings = (
             _flat(prefix + name.removeprefix(own))
             for owns, prefixes in COMPONENTS
@@ -49,8 +53,14 @@ class Targets:
             if name.startswith(own)
             for prefix in (*prefixes, "")
         )
-        return next(filter(None, map(self._by_flat_name.get, spellings)), [])
+        return next(filter(None, map(self._by_flat_name.get, [*spellings, _flat(name)])), [])
+
+
+def _rows_agree(wanted: str, found: str) -> bool:
+    """Whether two libraries order one weight's rows alike. GGUF's QKV is read as its source's."""
+    layouts = [ROTARY_PAIRS] if found.startswith("blk.") else [ROTARY_PAIRS, BY_HEAD]
+    return all(bool(layout.search(wanted)) == bool(layout.search(found)) for layout in layouts)
 
 
 def _flat(name: str) -> str:
-    return name.replace(".", "_")
+    return WRAPPER.sub("", name.replace(".", "_"))

@@ -4,6 +4,8 @@ The entries are endings of a name after `roles` has dropped its wrappers and red
 for a block to `attn` or `ffn`. The longest ending that fits wins.
 """
 
+import re
+
 
 def word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -29,6 +31,11 @@ WEIGHT_ENDINGS = word_set("weight gamma qweight weight_packed")
 BIAS_ENDINGS = word_set("bias beta")
 BARE_PARTS = word_set("ssm_a ssm_d")
 """GGUF gives these no ending."""
+
+ROTARY_PAIRS = re.compile(r"(^|\.)attention\.w[qk]\.weight$")
+"""Meta's and Mistral's names. Each head has its rotary pairs side by side, not in two halves."""
+BY_HEAD = re.compile(r"(^|\.)(query_key_value|wqkv|linear_qkv)\.weight$")
+"""Falcon's, GPT-NeoX's, InternLM's and Megatron's: queries, key and value for each KV head."""
 
 IN_LAYER = _by_ending(
     {

@@ -5,7 +5,6 @@ where the names on one side, and not on the other, are those of a library that u
 """
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
@@ -16,16 +15,13 @@ from weightprint.fingerprint.model import Fingerprint, TensorSummary
 from weightprint.formats.encodings.base import Indices
 from weightprint.formats.encodings.transforms import logical_indices
 from weightprint.formats.roles import role_of
+from weightprint.formats.roles.names import BY_HEAD, ROTARY_PAIRS
 from weightprint.grouping import grouped
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import agreement, matrices_of
 
 from .links import Link, Matching, Piece
 
-ROTARY_PAIRS = re.compile(r"(^|\.)attention\.w[qk]\.weight$")
-"""Meta's and Mistral's names. Each head has its rotary pairs side by side, not in two halves."""
-BY_HEAD = re.compile(r"(^|\.)(query_key_value|wqkv|linear_qkv)\.weight$")
-"""Falcon's, GPT-NeoX's, InternLM's and Megatron's: queries, key and value for each KV head."""
 FUSED = ("q", "k", "v")
 
 Attention = dict[str, TensorSummary]

@@ -1,7 +1,8 @@
 """Apply a planned adapter: its base's fingerprint, with the lines that it changes rewritten."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from weightprint.fingerprint.storage.parts import PartWriter
 from weightprint.formats.checkpoint.reader import read_checkpoint
 from weightprint.formats.checkpoint.targets import Targets
 from weightprint.formats.checkpoint.updates import Update, read_finite, read_matrix, refusal
+from weightprint.formats.containers import mlx_lm
 from weightprint.formats.encodings.base import Floats
 from weightprint.formats.model import Hints, Matrix
 from weightprint.formats.roles import role_of
@@ -28,6 +30,8 @@ from .types import AdapterPlan
 
 INPUT_FIRST = ("gpt2", "openai-gpt", "imagegpt")
 """Their layers hold [in, out] whatever `fan_in_fan_out` says: `peft` corrects it as it loads."""
+WIDENING = "mlp.c_fc.weight"
+BLOCK = re.compile(r"(.*?\.\d+\.)?")
 GGUF_PAIRS_ROWS = {
     "llama": True,
     **dict.fromkeys(("qwen2", "qwen3", "gemma", "gemma2", "gemma3"), False),
@@ -52,7 +56,12 @@ async def apply_adapter(
     names = {*(entry.summary.name for entry in base.entries), *aliases}
     targets = Targets(names, [*whole, *weights])
     replacements = [_renamed(entry, targets.find(name) or name) for name, entry in whole.items()]
-    start = _overlay(base, replace(own, entries=tuple(replacements)))
+    if plan.settings.tool == "MLX" and any(
+        mlx_lm.is_shifted(base.hints.architecture, name) for name in whole
+    ):
+        raise refusal(source, plan.settings, "it holds norms to which MLX added 1")
+    untied = _untied(base, replacements) if plan.settings.tool == "PEFT" else base
+    start = _overlay(untied, replace(own, entries=tuple(replacements)))
     fingerprint = store.fingerprint_of(start)
 
     changed = [targets.find(name) or name for name in weights]
@@ -155,21 +164,44 @@ def _transposed(
                 plan.settings,
                 f"{name} is {list(shape)} in {plan.base}, not {list(update.shape)}",
             )
-    input_first = plan.settings.fan_in_fan_out or _is_input_first(base)
+    is_input_first = _input_first(base, plan.settings.fan_in_fan_out)
     embeddings = [
         update.is_embedding or (update.is_turned and role_of(name).projection == "embedding")
         for update, name in zip(plan.updates, names, strict=True)
     ]
     return [
-        update.shape != shape if shape[0] != shape[1] else is_embedding or input_first
-        for update, shape, is_embedding in zip(plan.updates, shapes, embeddings, strict=True)
+        update.shape != shape if shape[0] != shape[1] else is_embedding or is_input_first(name)
+        for update, name, shape, is_embedding in zip(
+            plan.updates, names, shapes, embeddings, strict=True
+        )
     ]
 
 
-def _is_input_first(base: Fingerprint) -> bool:
-    """MLX's copy of such a model has its layers turned, as its widening projections show."""
-    widening = (t for name, t in base.tensors.items() if name.endswith("mlp.c_fc.weight"))
-    return base.hints.architecture in INPUT_FIRST and all(t.rows <= t.columns for t in widening)
+def _input_first(base: Fingerprint, is_stated: bool) -> Callable[[str], bool]:
+    """Whether a square weight is [in, out]. A GPT block's widening projection shows that.
+
+    It comes before the config: MLX turns such blocks, and they may stand beside a vision encoder.
+    """
+    blocks = {
+        name.removesuffix(WIDENING): tensor.rows < tensor.columns
+        for name, tensor in base.tensors.items()
+        if name.endswith(WIDENING) and tensor.rows != tensor.columns
+    }
+    is_usual = not blocks and (is_stated or base.hints.architecture in INPUT_FIRST)
+    return lambda name: blocks.get(BLOCK.findall(name)[0], is_usual)
+
+
+def _untied(base: Manifest, replacements: Sequence[TensorEntry]) -> Manifest:
+    """PEFT trains a copy of an embedding, so a head that was tied to it keeps the base's values."""
+    new = {entry.summary.name: entry.summary for entry in replacements}
+    heads = (
+        _renamed(entry, head)
+        for head, embedding in base.hints.aliases
+        for entry in base.entries
+        if entry.summary.name == embedding and embedding in new
+        if new[embedding].shape == entry.summary.shape and new[embedding].hash != entry.summary.hash
+    )
+    return replace(base, entries=(*base.entries, *heads))
 
 
 def _renamed(entry: TensorEntry, name: str) -> TensorEntry:
