@@ -53,16 +53,17 @@ def zoo(scratch: Path) -> bool:
     return passed
 
 
-def ask(model: Path, references: list[str], home: Path) -> tuple[float, list[str]]:
-    began = time.perf_counter()
+def ask(model: Path, references: list[str], home: Path) -> tuple[float, float, list[str]]:
+    began, used = time.perf_counter(), time.process_time()
     found = weightprint.identify(model, against=references, settings=Settings(home=home))
-    return time.perf_counter() - began, [match.name for match in found.matches]
+    names = [match.name for match in found.matches]
+    return time.perf_counter() - began, time.process_time() - used, names
 
 
 def many(scratch: Path, count: int, alike: int, latency: float) -> bool:
     """Each answer comes from a new process, and its time includes the imports."""
     model, passed = save(scratch / "model", tuned(llama(0))), True
-    references = [f"org/base-{number}" for number in range(count)]
+    references, home = [f"org/base-{number}" for number in range(count)], scratch / "home"
     with HubServer(scratch / "hub", latency=latency) as hub:
         hub.cdn.latency, os.environ["HF_ENDPOINT"] = latency, hub.url
         for number, name in enumerate(references):
@@ -71,10 +72,16 @@ def many(scratch: Path, count: int, alike: int, latency: float) -> bool:
             hub.publish(name, save(scratch / "draft", tensors, config={}, card=card))
         for run in ("first", "second"):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                seconds, matches = pool.submit(ask, model, references, scratch / "home").result()
+                served = time.process_time()
+                seconds, cpu, matches = pool.submit(ask, model, references, home).result()
+                served = time.process_time() - served
             requests = [*hub.log, *hub.cdn.log]
             weights = sum(request.path.endswith(".safetensors") for request in requests)
-            print(f"{run}: {seconds:.1f} s, {len(requests):,} requests, {weights:,} for weights")
+            waited = len(requests) * latency / Settings().connections
+            print(
+                f"{run}: {seconds:.1f} s, {cpu:.1f} s of CPU and {served:.1f} s of the Hub's. "
+                f"{len(requests):,} requests, {weights:,} for weights, wait {waited:.1f} s or more"
+            )
             passed &= matches == references[:1] and (run == "first" or not weights)
             hub.log.clear()
             hub.cdn.log.clear()
