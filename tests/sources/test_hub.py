@@ -211,3 +211,21 @@ async def test_a_public_model():
         assert "model.safetensors" in await source.names()
         file = await source.open("model.safetensors")
         assert (file.size, await file.read(8, 2)) == (269_060_552, b'{"')
+
+
+async def test_the_hub_and_its_cdn_each_keep_their_connection(hub):
+    ports = []
+
+    def noting(answer):
+        def note(handler, request):
+            ports.append(handler.client_address[1])
+            answer(handler, request)
+
+        return note
+
+    hub.answer, hub.cdn.answer = noting(hub.answer), noting(hub.cdn.answer)
+    async with open_source("org/name"):
+        for _ in range(3):
+            await look()
+    assert len(ports) > 10
+    assert len(set(ports)) == 2

@@ -8,8 +8,9 @@ time than fingerprinting it. asyncio's streams gather whatever has arrived in on
 
 import asyncio
 import ssl
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from urllib.request import getproxies
 
@@ -101,8 +102,8 @@ def _as_httpx_errors() -> Iterator[None]:
 
 
 class _Body(httpx.AsyncByteStream):
-    def __init__(self, response: httpcore.Response) -> None:
-        self._response = response
+    def __init__(self, response: httpcore.Response, release: Callable[[], None]) -> None:
+        self._response, self._release = response, release
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         with _as_httpx_errors():
@@ -110,18 +111,25 @@ class _Body(httpx.AsyncByteStream):
                 yield piece
 
     async def aclose(self) -> None:
-        await self._response.aclose()
+        try:
+            await self._response.aclose()
+        finally:
+            self._release()
 
 
 class BulkTransport(httpx.AsyncBaseTransport):
-    """httpx's own transport takes no backend. It serves the requests that go through a proxy."""
+    """httpx's own transport takes no backend. It serves the requests that go through a proxy.
+
+    Each connection has a pool to itself. httpcore's work for a request grows with the square of a
+    pool's size, and a full pool closes the Hub's connections to open its CDN's. The caller limits
+    the requests at a time.
+    """
 
     def __init__(self, tls: ssl.SSLContext, connections: int) -> None:
         self._tls, self._proxies = tls, getproxies()
         self._proxied: dict[str, httpx.AsyncHTTPTransport] = {}
-        self._pool = httpcore.AsyncConnectionPool(
-            tls, max_connections=connections, keepalive_expiry=5, network_backend=BulkBackend()
-        )
+        self._connections = connections
+        self._idle: list[tuple[httpcore.Origin, httpcore.AsyncConnectionPool]] = []
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         url = request.url
@@ -133,9 +141,27 @@ class BulkTransport(httpx.AsyncBaseTransport):
         sent = httpcore.Request(
             request.method, target, headers=request.headers.raw, extensions=request.extensions
         )
-        with _as_httpx_errors():
-            response = await self._pool.handle_async_request(sent)
-        return httpx.Response(response.status, headers=response.headers, stream=_Body(response))
+        pool = self._take(target.origin)
+        release = partial(self._idle.append, (target.origin, pool))
+        try:
+            with _as_httpx_errors():
+                response = await pool.handle_async_request(sent)
+        except BaseException:  # Cancelled early, it may still hold an open connection.
+            release()
+            raise
+        body = _Body(response, release)
+        return httpx.Response(response.status, headers=response.headers, stream=body)
+
+    def _take(self, origin: httpcore.Origin) -> httpcore.AsyncConnectionPool:
+        """The one that this origin used last. If none is idle, a new one or else the oldest."""
+        for place in reversed(range(len(self._idle))):
+            if self._idle[place][0] == origin:
+                return self._idle.pop(place)[1]
+        if len(self._idle) >= self._connections:
+            return self._idle.pop(0)[1]
+        return httpcore.AsyncConnectionPool(
+            self._tls, max_connections=1, keepalive_expiry=5, network_backend=BulkBackend()
+        )
 
     async def _through(self, proxy: str, request: httpx.Request) -> httpx.Response:
         if proxy not in self._proxied:
@@ -152,6 +178,7 @@ class BulkTransport(httpx.AsyncBaseTransport):
             raise
 
     async def aclose(self) -> None:
-        await self._pool.aclose()
+        while self._idle:
+            await self._idle.pop()[1].aclose()
         for transport in self._proxied.values():
             await transport.aclose()
