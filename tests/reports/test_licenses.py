@@ -7,6 +7,7 @@ import pytest
 from tests.support.checkpoints import converted, plan, write_gguf
 from tests.support.command import document, weightprint
 from tests.support.models import llama, save, tuned
+from weightprint.pipeline.verify.licenses import is_denied
 from weightprint.reports.licenses import license_trails
 from weightprint.results import Edge, Lineage, Model
 
@@ -24,6 +25,8 @@ HEADS = {"llama.attention.head_count": 4, "llama.attention.head_count_kv": 2}
         ("license: [mit,\n  cc-by-4.0]", "cc-by-4.0, mit"),
         ("title: a: b: [\nlicense: mit", "mit"),
         ("{license: mit}", "mit"),
+        ("license: mit\nbase_model: {a: b}", "mit"),
+        ("base_model: [org/base\nlicense: mit", "mit"),
         ("license: null", None),
         ("license: {a: b}", None),
         ("dataset:\n  license: mit", None),
@@ -32,6 +35,27 @@ HEADS = {"llama.attention.head_count": 4, "llama.attention.head_count_kv": 2}
 def test_a_cards_licence(front_matter, expected, tmp_path):
     save(tmp_path, llama(layers=1), card=f"---\n{front_matter}\n---\nlicense: gpl-3.0\n")
     assert plan(tmp_path).hints.license == expected
+
+
+@pytest.mark.parametrize(
+    ("declared", "denied", "expected"),
+    [
+        ("qwen-research", "other", True),
+        ("acme, mit", "other", True),
+        ("other", "other", True),
+        ("apache-2.0, cc-by-nc-sa-4.0, llama3.1, openrail++", "other", False),
+        ("(mit or gpl-3.0-only)", "other", False),
+        ("mit", "o*", False),
+        ("qwen-research", "o*", False),
+        ("cc by-nc 4.0", "cc-by-nc-*", True),
+        ("cc-by-nc-4.0", "CC BY-NC 4.0", True),
+        ("gemma", "llama2, gemma", True),
+        ("gpl-3.0-or-later", "gpl-3.0", True),
+        ("lgpl-3.0", "gpl-3.0", False),
+    ],
+)
+def test_a_denied_licence_is_caught_in_any_spelling(declared, denied, expected):
+    assert is_denied(declared, [denied]) is expected
 
 
 def test_a_broken_licence_does_not_lose_the_parents(tmp_path):

@@ -50,8 +50,8 @@ def parse_json(file: File, data: bytearray) -> dict[str, Any]:
     return document
 
 
-async def read_card(file: File) -> dict[str, Any]:
-    """A card's parents and licence. Raises `FormatError` if the parents are lost."""
+async def read_card(file: File, warnings: list[str]) -> dict[str, Any]:
+    """A card's parents and licence. Either may be broken without losing the other."""
     data = await file.read(0, min(file.size, CARD_BYTES))
     encoding = "utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig"
     text = re.sub(r"\r\n?", "\n", data.decode(encoding, "replace"))
@@ -60,7 +60,12 @@ async def read_card(file: File) -> dict[str, Any]:
     front_matter, end = match.groups()
     if not end:
         raise FormatError(f"{file.location}: the front matter has no closing --- line.")
-    return {**_parent_entries(file, front_matter), **_license_entries(front_matter)}
+    try:
+        parents = _parent_entries(file, front_matter)
+    except FormatError as error:
+        warnings.append(f"{error} It was ignored.")
+        parents = {}
+    return {**parents, **_license_entries(front_matter)}
 
 
 def _license_entries(front_matter: str) -> dict[str, Any]:

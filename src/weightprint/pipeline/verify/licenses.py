@@ -15,6 +15,17 @@ UNKNOWN = (None, "unknown")
 """The second is the Hub's own identifier for it."""
 # A card may list several, and a GGUF header may hold an SPDX expression.
 _BETWEEN_IDENTIFIERS = re.compile(r"[,()]|\s(?:and|or|with)\s")
+_SPDX_RANGE = re.compile(r"-(only|or-later)$")
+_ON_THE_HUB = re.compile(
+    r"""(afl|apache|artistic|bsl|ecl|epl|etalab|eupl|lppl|mpl|ofl|osl|cc0|openmdw)-[\d.]+c?
+    | [al]?gpl(-[\d.]+)? | lgpl-lr | gfdl | bsd(-[23]-clause(-clear)?)? | llama[\d.]+ | gemma
+    | cc(-by(-nc)?(-sa|-nd)?-[\d.]+)? | cdla-(sharing|permissive)-[\d.]+ | apple-(amlr|ascl)
+    | openrail(\+\+)? | (bigscience|creativeml|bigcode)-openrail-m | bigscience-bloom-rail-1\.0
+    | mit | isc | ms-pl | ncsa | zlib | wtfpl | unlicense | postgresql | c-uda | odc-by | odbl
+    | pddl | deepfloyd-if-license | unknown""",
+    re.VERBOSE,
+)
+"""From the Hub's table of licences. One that it has added since counts as `other`."""
 
 
 def license_denials(
@@ -49,5 +60,17 @@ def license_denials(
 
 def is_denied(declared: str, denied: Sequence[str]) -> bool:
     """Whether any of a model's licences matches one of these globs, in any case."""
-    identifiers = {declared, *(part.strip() for part in _BETWEEN_IDENTIFIERS.split(declared))}
-    return any(fnmatchcase(each.lower(), glob.lower()) for each in identifiers for glob in denied)
+    named = _identifiers(declared)
+    plain = {_SPDX_RANGE.sub("", each) for each in named}
+    # A card's `other` is recorded by its `license_name`, which must not hide it.
+    kinds = {each if _ON_THE_HUB.fullmatch(each) else "other" for each in plain}
+    globs = {glob for entry in denied for glob in _identifiers(entry)}
+    return not kinds.isdisjoint(globs) or any(
+        fnmatchcase(each, glob) for each in named | plain for glob in globs
+    )
+
+
+def _identifiers(text: str) -> set[str]:
+    """In the Hub's spelling, so that `CC BY-NC 4.0` is `cc-by-nc-4.0`."""
+    parts = (part.strip() for part in _BETWEEN_IDENTIFIERS.split(text.lower()))
+    return {re.sub(r"[\s_]+", "-", part) for part in parts if part}
