@@ -18,6 +18,7 @@ import weightprint
 from benchmarks.accuracy.zoo import ZOO, Animal
 from tests.support.models import llama, save, tuned
 from tests.support.servers import HubServer
+from weightprint.pipeline.identify.references import CONNECTIONS
 from weightprint.settings import Settings
 
 
@@ -77,7 +78,7 @@ def many(scratch: Path, count: int, alike: int, latency: float) -> bool:
                 served = time.process_time() - served
             requests = [*hub.log, *hub.cdn.log]
             weights = sum(request.path.endswith(".safetensors") for request in requests)
-            waited = len(requests) * latency / Settings().connections
+            waited = len(requests) * latency / CONNECTIONS
             print(
                 f"{run}: {seconds:.1f} s, {cpu:.1f} s of CPU and {served:.1f} s of the Hub's. "
                 f"{len(requests):,} requests, {weights:,} for weights, wait {waited:.1f} s or more"

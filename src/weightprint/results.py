@@ -385,6 +385,8 @@ class Match:
     license: str | None = None
     reference: str | None = None
     """Where it was sampled, at a commit if it has one. None for a catalogued model."""
+    imported: bool = False
+    """Its fingerprint came from a pack, so its weights were not seen."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -112,6 +112,10 @@ def test_an_imported_model_is_marked_everywhere(file, tmp_path):
     assert "base (imported)" in weightprint("index", file).out
     assert "tune (imported)" in weightprint("list").out
     assert "its weights were not seen" in weightprint("lineage").out
+    assert "its weights were not seen" in weightprint("compare", "base", "tune").err
+    found = document("identify", real := save(tmp_path / "real", BASE))
+    assert [match["imported"] for match in found["matches"]] == [True, True]
+    assert "base was imported from a pack" in weightprint("identify", real).out
     for arguments in ((), ("base", "tune")):
         assert weightprint("report", *arguments, "-o", page := tmp_path / "page.html").code == 0
         assert "imported" in page.read_text()

@@ -1,5 +1,9 @@
 """`identify` among references: models that were never indexed."""
 
+import itertools
+import threading
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -112,14 +116,64 @@ def test_an_unchanged_reference_costs_no_request_for_its_weights(hub, tmp_path):
     assert statuses(identify("tune", against="org/base")) == {"org/base": "no-match"}
 
 
-def test_references_wait_for_the_hub_together(hub):
-    """With all 16 connections busy, 150 references take their requests / 16 rounds of latency."""
-    for number in range(24):
-        hub.publish(f"org/{number}", "wide")
-    hub.latency = 0.25
-    identify("tune", against=[f"org/{number}" for number in range(24)])
-    assert hub.most_at_once == 16
-    assert len(hub.log) + len(hub.cdn.log) == 24 * 5
+@pytest.mark.parametrize("chosen", [None, 2])
+def test_references_wait_for_the_hub_together(hub, chosen, monkeypatch):
+    """With n connections busy, references take their requests / n rounds of latency."""
+    if chosen:
+        monkeypatch.setenv("WEIGHTPRINT_CONNECTIONS", str(chosen))
+    references = [f"org/{number}" for number in range((chosen or 32) + 1)]
+    for name in references:
+        hub.publish(name, "wide")
+    together = threading.Barrier(chosen or 32, timeout=5)
+
+    def meet(_):
+        with suppress(threading.BrokenBarrierError):
+            together.wait()
+            together.abort()
+
+    hub.on_request, hub.latency = meet, 0.02
+    identify("tune", against=references)
+    assert hub.most_at_once == (chosen or 32)
+    assert len(hub.log) + len(hub.cdn.log) == len(references) * 5
+
+
+def test_a_card_that_was_refused_is_asked_for_again(hub):
+    def refusing(handler, request):
+        return handler.reply(403) if "README" in request.path else answer(handler, request)
+
+    hub.publish("org/base", "base")
+    answer, hub.answer = hub.answer, refusing
+    assert identify("tune", against="org/base").matches[0].license is None
+    hub.answer = answer
+    found = identify("tune", against="org/base")
+    assert (found.matches[0].license, found.references[0].bytes_read) == ("cc-by-nc-4.0", 0)
+
+
+def network(prefix, seed, width):
+    """With many kinds of matrix, as a UNet has."""
+    rng, letters = np.random.default_rng(seed), itertools.product("abcdefgh", repeat=2)
+    shapes = {f"{prefix}{a}{b}.weight": (width + n, 32) for n, (a, b) in enumerate(letters)}
+    return {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+
+
+def test_one_network_of_a_pipeline_is_traced_either_way(tmp_path):
+    save(tmp_path / "pipeline", network("unet.", 0, 100) | network("vae.", 1, 32))
+    save(tmp_path / "vae", network("", 1, 32))
+    assert statuses(identify("vae", against="pipeline")) == {"pipeline": "matched"}
+    assert statuses(identify("pipeline", against="vae")) == {"vae": "matched"}
+    save(tmp_path / "nested", network("model.unet.", 0, 100) | network("model.vae.", 1, 32))
+    assert statuses(identify("vae", against="nested")) == {"nested": "unchecked"}
+
+
+def test_a_reference_is_not_marked_down_for_what_was_not_sampled_of_it(tmp_path):
+    keys = {"llama.attention.head_count": 4, "llama.attention.head_count_kv": 2}
+    write_gguf(tmp_path / "base.gguf", converted(BASE), keys=keys)
+    save(tmp_path / "sibling", tuned(BASE, 0.2, seed=7))
+    attention = {name: tensor for name, tensor in tuned(BASE).items() if "attn" in name}
+    save(tmp_path / "partly", llama(8, layers=12) | attention)
+    found = identify("tune", against=["base.gguf", "sibling", "partly"])
+    assert [match.name for match in found.matches] == ["base.gguf", "sibling", "partly"]
+    assert found.matches[0].similarity == pytest.approx(0.9988, abs=0.001)
 
 
 def test_a_folder_is_read_again_once_its_files_change(tmp_path):
@@ -140,7 +194,7 @@ def test_a_signed_url_leaves_no_secret_and_one_without_an_identity_is_always_rea
 
 def test_what_cannot_be_read_is_unchecked_and_not_unrelated(hub, tmp_path):
     def gated(handler, request, answer=hub.answer):
-        if request.path.startswith("/org/gated/resolve/"):
+        if request.path.startswith("/org/gated"):
             return handler.reply(403, {"X-Error-Code": "GatedRepo"})
         return answer(handler, request)
 
@@ -156,6 +210,11 @@ def test_what_cannot_be_read_is_unchecked_and_not_unrelated(hub, tmp_path):
     shown = weightprint("identify", "tune", "--against", "org/gated").out
     assert "Unchecked, so not ruled out" in shown
     assert "No relatives" not in shown
+    hub.publish("org/gated-too", "twin")
+    (tmp_path / "all.txt").write_text("hf://org/gated\nhf://org/gone\nhf://org/gated-too")
+    shown = weightprint("identify", "tune", "--against", "all.txt").out
+    assert shown.count("Accept its terms") == shown.count("no such model") == 1
+    assert "The same holds for hf://org/gated-too." in shown
 
 
 def test_one_shared_matrix_settles_nothing(tmp_path):
@@ -198,6 +257,10 @@ def test_a_list_names_sources_from_its_own_folder(tmp_path):
     (tmp_path / "empty.txt").write_text("# nothing\n")
     assert "names no model" in refusal("identify", "tune", "--against", "empty.txt")
     assert "Cannot read the list" in refusal("identify", "tune", "--against", "absent.txt")
+    (tmp_path / "table.csv").write_text("org/base,mit\n")
+    assert "several columns" in refusal("identify", "tune", "--against", "table.csv")
+    (tmp_path / "table.csv").write_text('"org/base"\r\n')
+    assert list_references(["table.csv"]) == ["org/base"]
 
 
 def test_references_of_one_name_stay_apart_and_one_given_twice_counts_once(tmp_path):

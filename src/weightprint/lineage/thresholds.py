@@ -82,6 +82,9 @@ UNREAD_LIMIT = 0.5
 CORNER_COSINE = 0.16
 """A reference is matched in full if two sampled corners have this cosine: five standard errors of
 chance for 32 × 32 values, and well under what their sketches need to reach `MATCH_Z`."""
+FULL_MATCH_SHARE = 0.75
+"""Of the most matrices that any reference matches. Formats sample a few others (a GGUF file has no
+Q or K to give), while a model that shares two of a pipeline's three networks stays under it."""
 PASS_SCORE = 20.0
 """The score that passes the catalogue's screen. About one stranger in 100,000 reaches it."""
 INVARIANT_FREEDOM = 0.6

@@ -80,6 +80,9 @@ async def resolve_all(
             meant.setdefault(spec, version.model)
     for spec, model in meant.items():
         names[spec] = (await run_sync(store.version, f"{model.name}@{model.version}")).label
+    for name in dict.fromkeys(names.values()):
+        if (version := await run_sync(store.catalogue.find, name)) and version.model.imported:
+            log.warning("%s was imported from a pack, so its weights were not seen.", name)
     return [names[spec] for spec in specs]
 
 

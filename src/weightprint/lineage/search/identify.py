@@ -10,6 +10,7 @@ from weightprint.lineage.match.links import Matching
 from weightprint.lineage.pair.verdict import count_matches
 from weightprint.lineage.rules import judge_kinship
 from weightprint.lineage.statistics import cosine, line_distances, squared
+from weightprint.lineage.thresholds import FULL_MATCH_SHARE
 from weightprint.results import Match, Verdict
 
 from .signature import NEAREST, lead, screen
@@ -28,14 +29,25 @@ def recognize(
     codes = [lead(sample.rows(name), tensor.columns) for name, tensor in sample.tensors.items()]
     passed = nlargest(NEAREST, screen(codes, catalogue), key=lambda entry: entry[1])
     models = ((name, load(name)) for name, *_ in passed)
-    return ranked({name: hold_against(model, sample)[1] for name, model in models if model})
+    cosines = {name: hold_against(model, sample)[1] for name, model in models if model}
+    return _ranked(cosines, len(set().union(*cosines.values())))
 
 
-def ranked(cosines: Mapping[str, Mapping[str, float]]) -> list[Match]:
-    """The models that have any cosine, best first. Each has its cosines by the sample's names."""
-    cosines = {name: found for name, found in cosines.items() if found}
-    seen = len(set().union(*cosines.values()))
-    matches = (Match(name=n, similarity=math.fsum(c.values()) / seen) for n, c in cosines.items())
+def ranked_references(cosines: Mapping[str, Mapping[str, float]]) -> list[Match]:
+    """Best first. A reference is a sample too, so a matrix that it lacks may only be unsampled.
+
+    It scores 0 only on those by which it falls short of a full match.
+    """
+    return _ranked(cosines, FULL_MATCH_SHARE * max(map(len, cosines.values()), default=0))
+
+
+def _ranked(cosines: Mapping[str, Mapping[str, float]], least: float) -> list[Match]:
+    """The models that have any cosine, by their mean over at least so many matrices."""
+    matches = (
+        Match(name=name, similarity=math.fsum(found.values()) / max(len(found), least))
+        for name, found in cosines.items()
+        if found
+    )
     return sorted(matches, key=lambda match: (-match.similarity, match.name))
 
 

@@ -49,7 +49,7 @@ async def identify_source(
     if references:
         corners = {matrix.name: sampling.corner(rows[matrix.name]) for matrix in ends}
         found, searched = await search_references(
-            store, references, shapes_of(checkpoint), corners, credentials
+            store, references, shapes_of(matrices), shapes_of(ends), corners, credentials
         )
         matches += found
         unread += (Unread(name=r.name, reason=r.reason) for r in searched if r.reason)
@@ -65,14 +65,13 @@ async def identify_source(
 
 def _search_catalogue(store: Store, sample: Fingerprint) -> tuple[list[Match], list[Unread]]:
     unread = list(unread_in_catalogue(store))
-    licenses = {}
 
     def load(name: str) -> Fingerprint | None:
         model = store.fingerprint(name)
-        licenses[name] = model.hints.license
         if reason := why_incomparable(model, sample, names=(name, "the sample")):
             unread.append(Unread(name=name, reason=reason))
         return None if reason else model
 
     matches = recognize(sample, store.relatives.signatures(), load)
-    return [replace(match, license=licenses[match.name]) for match in matches], unread
+    models = ((match, store.version(match.name).model) for match in matches)
+    return [replace(m, license=its.license, imported=its.imported) for m, its in models], unread

@@ -1,5 +1,6 @@
 """From the values of `--against`, and the list that ships with the package, to sources."""
 
+import re
 from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
@@ -8,7 +9,8 @@ from weightprint.errors import UsageError
 from weightprint.pipeline.watch.watch_list import read_sources
 from weightprint.sources.spec import kept_apart, local_path, names_a_file
 
-LIST_SUFFIXES = (".txt", ".list", ".lst", ".csv", ".tsv")
+TABLE_SUFFIXES = (".csv", ".tsv")
+LIST_SUFFIXES = (".txt", ".list", ".lst", *TABLE_SUFFIXES)
 SNIFFED_BYTES = 512
 NOUN = "list of references"
 
@@ -34,6 +36,9 @@ def _expanded(spec: str) -> Iterable[str]:
         raise UsageError(f"The {NOUN} {path} has a line with `!`, which only a watch list may.")
     if not listed.sources:
         raise UsageError(f"The {NOUN} {path} names no model. Write one source on each line.")
+    lines = (each.removeprefix(str(path.absolute().parent)) for each in listed.sources)
+    if path.suffix.lower() in TABLE_SUFFIXES and any(re.search(r"[,;\t]", each) for each in lines):
+        raise UsageError(f"The {NOUN} {path} has several columns. Keep only that of the sources.")
     return listed.sources
 
 

@@ -10,18 +10,20 @@ from weightprint.fingerprint.arrays import fingerprint_arrays
 from weightprint.fingerprint.model import Fingerprint
 from weightprint.formats.encodings.base import Floats
 from weightprint.lineage.search.corners import may_share
-from weightprint.lineage.search.identify import hold_against, ranked
-from weightprint.lineage.thresholds import UNREAD_LIMIT
-from weightprint.pipeline.resolve import opened
+from weightprint.lineage.search.identify import hold_against, ranked_references
+from weightprint.lineage.thresholds import SEVERAL, UNREAD_LIMIT
 from weightprint.pipeline.unread import mostly_unread
 from weightprint.results import Match, Reference
 from weightprint.sources.credentials import Credentials
+from weightprint.sources.resolve import open_source
 from weightprint.sources.spec import public_form
 from weightprint.store.store import Store
 
 from .samples import Sample, Shape, sample_of
 
 UNSETTLED = "The samples do not settle it. Use: weightprint compare"
+CONNECTIONS = 32
+"""Unless the user has chosen. The usual number is bound by memory, and these requests are small."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,7 @@ class _Question:
     """What is known of the model to identify."""
 
     shapes: Set[Shape]
+    sampled_shapes: Set[Shape]
     corners: Mapping[str, Floats]
     fingerprint: Fingerprint
 
@@ -45,15 +48,19 @@ async def search_references(
     store: Store,
     specs: Sequence[str],
     shapes: Set[Shape],
+    sampled_shapes: Set[Shape],
     corners: Mapping[str, Floats],
     credentials: Credentials | None,
 ) -> tuple[list[Match], list[Reference]]:
     """The matches, and what came of each reference. One that fails does not stop the others."""
-    asked = _Question(shapes, corners, fingerprint_arrays(corners))
+    asked = _Question(shapes, sampled_shapes, corners, fingerprint_arrays(corners))
+    settings = store.settings
+    if "connections" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"connections": CONNECTIONS})
 
     async def look(spec: str) -> _Finding:
         try:
-            async with opened(store, spec, credentials) as source:
+            async with open_source(spec, credentials, settings=settings) as source:
                 sample, bytes_read = await sample_of(store, source, shapes)
         except (SourceError, FormatError, UsageError) as error:
             shown = public_form(spec)
@@ -62,12 +69,12 @@ async def search_references(
         return _judged(_Finding(source.location, reference, sample), sample, asked)
 
     # A reference's headers take one request after another, so it fills one connection at most.
-    looked = await map_at_once(look, specs, 2 * store.settings.connections)
+    looked = await map_at_once(look, specs, 2 * settings.connections)
     findings = _named(looked)
     samples = {name: finding.sample for name, finding in findings.items() if finding.sample}
     matches = [
         replace(match, license=samples[match.name].license, reference=samples[match.name].pinned)
-        for match in ranked({name: finding.cosines for name, finding in findings.items()})
+        for match in ranked_references({name: each.cosines for name, each in findings.items()})
     ]
     return matches, [replace(finding.reference, name=name) for name, finding in findings.items()]
 
@@ -81,6 +88,10 @@ def _judged(found: _Finding, sample: Sample, asked: _Question) -> _Finding:
         if cosines:
             return replace(found, reference=replace(reference, status="matched"), cosines=cosines)
         doubt = "" if verdict == "unrelated" else UNSETTLED
+    # Samples without a shape in common have tested nothing, though the models have several.
+    is_alike = len(asked.shapes & set(sample.shapes)) >= SEVERAL
+    if is_alike and asked.sampled_shapes.isdisjoint(sample.sampled_shapes):
+        doubt = UNSETTLED
     if sample.unread_share > UNREAD_LIMIT:
         doubt = mostly_unread(reference.name, sample.unread_share).reason
     elif not sample.shapes:

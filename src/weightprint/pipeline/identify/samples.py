@@ -2,7 +2,7 @@
 
 import logging
 from base64 import b64decode, b64encode
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +16,7 @@ from weightprint.formats.checkpoint.reader import read_checkpoint
 from weightprint.formats.checkpoint.side_files import open_if_present
 from weightprint.formats.encodings import DECODER_VERSION
 from weightprint.formats.encodings.base import Floats
-from weightprint.formats.model import Checkpoint
+from weightprint.formats.model import Matrix
 from weightprint.lineage.statistics import is_testable
 from weightprint.sources.base import File, Source
 from weightprint.sources.spec import public_form
@@ -28,7 +28,7 @@ from . import sampling
 
 log = logging.getLogger(__name__)
 
-SAMPLE_VERSION = 1
+SAMPLE_VERSION = 2
 """Raise it when the choice of matrices or the record changes: older samples are taken again."""
 VERSIONS = (SAMPLE_VERSION, DECODER_VERSION)
 
@@ -49,6 +49,7 @@ class Sample:
     license: str | None
     packed: str | None = None
     """The corners, as safetensors in base64. None while only the headers have been needed."""
+    sampled_shapes: tuple[Shape, ...] = ()
 
     def corners(self) -> dict[str, Floats]:
         arrays = load_arrays(b64decode(self.packed or ""))
@@ -59,9 +60,9 @@ class Sample:
         return not shapes.isdisjoint(self.shapes)
 
 
-def shapes_of(checkpoint: Checkpoint) -> set[Shape]:
+def shapes_of(matrices: Iterable[Matrix]) -> set[Shape]:
     """Of the testable matrices, whichever way round they are stored."""
-    sides = ((m.rows, m.columns) for m in checkpoint.matrices if is_testable(m))
+    sides = ((m.rows, m.columns) for m in matrices if is_testable(m))
     return {(min(each), max(each)) for each in sides}
 
 
@@ -85,19 +86,20 @@ async def sample_of(store: Store, source: Source, shapes: Set[Shape]) -> tuple[S
         pinned=public_form(source.pinned),
         listing=await _listing(source),
         identities=dict(sorted(watched.identities.items())),
-        shapes=tuple(sorted(shapes_of(checkpoint))),
+        shapes=tuple(sorted(shapes_of(checkpoint.matrices))),
         unread_share=sampling.unread_share(checkpoint),
         license=checkpoint.hints.license,
     )
     chosen = []
     if kept and kept.packed and _has_same_weights(kept, sample):
-        sample = replace(sample, packed=kept.packed)
+        sample = replace(sample, packed=kept.packed, sampled_shapes=kept.sampled_shapes)
     elif sample.could_match(shapes):
         if not (chosen := sampling.from_both_ends(checkpoint.matrices, sampling.OF_REFERENCE)):
             raise FormatError(f"{source.location} could not be read: no matrix can be sampled.")
         rows = await sampling.read_sample(source, chosen)
         packed = save_arrays({name: sampling.corner(values) for name, values in rows.items()})
-        sample = replace(sample, packed=b64encode(packed).decode())
+        sampled = tuple(sorted(shapes_of(chosen)))
+        sample = replace(sample, packed=b64encode(packed).decode(), sampled_shapes=sampled)
         for name in {span.file for matrix in chosen for span in matrix.spans}:
             await (await source.open(name)).ensure_unchanged()
     await run_sync(_keep, store, source.location, sample)
@@ -128,7 +130,8 @@ async def _is_unchanged(source: Source, kept: Sample) -> bool:
     if kept.pinned != public_form(source.pinned) or kept.listing != await _listing(source):
         return False
     if source.location.startswith("hf://") and not source.is_local:
-        return True  # A commit cannot change.
+        # A commit cannot change, but a file that was refused, such as the card, may be given now.
+        return all(kept.identities.get(name) != "" for name in await source.names())
 
     async def holds(name: str) -> bool:
         file = await open_if_present(source, name)

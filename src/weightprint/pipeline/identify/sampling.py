@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,8 @@ FOR_CATALOGUE = Allowance(32, 2 << 20)
 FOR_REFERENCES = Allowance(48, 3 << 20)
 OF_REFERENCE = Allowance(16, 3 << 20)
 """Room for the token tables and two layers of a transformer."""
+NETWORK_MATRICES = 8
+"""So many under one prefix are a network, as in a diffusion pipeline. Each has room for so many."""
 
 _NUMBER = re.compile(r"\d+")
 
@@ -47,21 +50,35 @@ def from_both_ends(matrices: Sequence[Matrix], allowance: Allowance) -> list[Mat
     """Those outside the layers and of the first layer, then of the last, and so inwards.
 
     Two models that are sampled apart must meet. A student or a pruned copy numbers its layers
-    afresh, but it nearly always keeps the first, and often the last.
+    afresh, but it nearly always keeps the first, and often the last. The networks of a pipeline
+    take turns, since any of them may be copied alone.
     """
+    networks = _networks(list(filter(is_testable, matrices)))
+    ordered = (m for turn in zip_longest(*map(_inwards, networks)) for m in turn if m)
+    room = max(allowance.matrices, NETWORK_MATRICES * len(networks))
+    return _afford(ordered, matrices, allowance._replace(matrices=room))
 
+
+def _networks(matrices: Sequence[Matrix]) -> list[list[Matrix]]:
+    """By the first part of their names, largest first. Heads and tables go with the largest."""
+    by_prefix = grouped(matrices, lambda matrix: _NUMBER.sub("", matrix.name.partition(".")[0]))
+    parts = sorted((by_prefix[prefix] for prefix in sorted(by_prefix)), key=len, reverse=True)
+    others = [part for part in parts[1:] if len(part) >= NETWORK_MATRICES]
+    return [[m for part in (*parts[:1], *parts[1 + len(others) :]) for m in part], *others]
+
+
+def _inwards(matrices: Iterable[Matrix]) -> list[Matrix]:
     def depth(matrix: Matrix) -> list[tuple[int, str]]:
         return [(len(digits), digits) for digits in _NUMBER.findall(matrix.name)]
 
-    usable = sorted(filter(is_testable, matrices), key=lambda matrix: (depth(matrix), matrix.name))
+    usable = sorted(matrices, key=lambda matrix: (depth(matrix), matrix.name))
     turns = [
         (min(2 * place, 2 * (len(alike) - place) - 1), matrix)
         for alike in grouped(usable, lambda m: (_NUMBER.sub("", m.name), dimensions(m))).values()
         for place, matrix in enumerate(alike)
     ]
     by_turn = grouped(sorted(turns, key=lambda entry: entry[0]), lambda entry: entry[0]).values()
-    ordered = (m for turn in by_turn for m in spread((entry[1] for entry in turn), len(turn)))
-    return _afford(ordered, matrices, allowance)
+    return [m for turn in by_turn for m in spread((entry[1] for entry in turn), len(turn))]
 
 
 async def read_sample(source: Source, chosen: Sequence[Matrix]) -> dict[str, Floats]:

@@ -1,5 +1,6 @@
 """The answer of `identify`, for a terminal: relatives, licences, and what was searched."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -7,8 +8,9 @@ from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
+from weightprint.grouping import grouped
 from weightprint.reports.licenses import UNDECLARED, difference
-from weightprint.reports.wording import cosine, counted
+from weightprint.reports.wording import IMPORTED, cosine, counted
 from weightprint.results import Identification
 
 from .views import NO_RELATIVES, STYLES, safe, table, unread_view
@@ -28,8 +30,7 @@ def identification_view(found: Identification, *, public: bool = False) -> Rende
     views += unread_view([each for each in found.unread if unchecked.get(each.name) != each.reason])
     if unchecked:
         views.append(Text("Unchecked, so not ruled out", STYLES["inconclusive"]))
-        for name, reason in unchecked.items():
-            views.append(Padding.indent(safe(reason if name in reason else f"{name}: {reason}"), 2))
+        views += (Padding.indent(safe(line), 2) for line in _by_reason(unchecked))
     views.append(Text(_searched(found), "dim"))
     views.append(Text(f"From a sample of {counted(found.bytes_read, 'byte')}.", "dim"))
     if not found.matches:
@@ -37,17 +38,32 @@ def identification_view(found: Identification, *, public: bool = False) -> Rende
     return Group(*views)
 
 
+def _by_reason(unchecked: dict[str, str]) -> Iterator[str]:
+    """Dozens of a long list may be gated, or all unreachable. Each reason is told once."""
+    for names in grouped(unchecked, lambda name: _unnamed(unchecked[name], name)).values():
+        first, *others = names
+        yield unchecked[first] if first in unchecked[first] else f"{first}: {unchecked[first]}"
+        if others:
+            yield f"The same holds for {', '.join(others)}."
+
+
+def _unnamed(reason: str, name: str) -> str:
+    """Without the reference's own address, or that of one of its files."""
+    return re.sub(rf"(?<!\S)(hf://)?{re.escape(name)}([/:]\S*)?(?!\S)", "", reason)
+
+
 def _matches(found: Identification) -> Iterator[RenderableType]:
     rows = (
         (
             match.name,
-            "reference" if match.reference else "catalogue",
+            "reference" if match.reference else "imported" if match.imported else "catalogue",
             match.license or UNDECLARED,
             cosine(match.similarity),
         )
         for match in found.matches
     )
     yield table(["relative", "found as", "licence", "similarity"], rows, words=3)
+    yield from (safe(f"{m.name} was {IMPORTED}.", "dim") for m in found.matches if m.imported)
     own = f"Its own licence: {found.license or UNDECLARED}"
     if others := difference(found.license, ((m.name, m.license) for m in found.matches)):
         yield safe(f"{own}, but its relatives have {others}.", STYLES["doubtful"])
