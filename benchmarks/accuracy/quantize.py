@@ -22,7 +22,7 @@ def _as_converted(name: str, values: np.ndarray, layout: Layout, heads: dict) ->
     return values
 
 
-def _write(path: Path, tensors: Tensors, config: dict) -> None:
+def write_q4_0(path: Path, tensors: Tensors, config: dict) -> None:
     architecture, layout = config["model_type"], layout_of(tensors)
     names = gguf.get_tensor_name_map(ARCHITECTURES[architecture], depth(tensors))
     queries = config.get("num_attention_heads") or config["n_head"]
@@ -48,6 +48,6 @@ def _write(path: Path, tensors: Tensors, config: dict) -> None:
 
 def quantized(name: str, about: str, edit: Callable[[Tensors], Tensors], parent: Recipe) -> Recipe:
     def make(shelf: Shelf, folder: Path) -> None:
-        _write(folder / "model.gguf", edit(shelf.tensors(parent)), shelf.config(parent))
+        write_q4_0(folder / "model.gguf", edit(shelf.tensors(parent)), shelf.config(parent))
 
     return Recipe(name, f"{parent.name}: {about}, then Q4_0", make)

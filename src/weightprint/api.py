@@ -29,6 +29,7 @@ from weightprint.results import (
     Declaration,
     Descendants,
     Diff,
+    Explanation,
     Identification,
     Indexed,
     Kind,
@@ -126,6 +127,26 @@ def compare(
     session = Session(Store.open(settings), credentials, progress)
     names = session.resolve_all(a, b)
     return lineage.compare_models(session.store, *names, shift_threshold=shift_threshold)
+
+
+def explain(
+    a: Spec,
+    b: Spec,
+    *,
+    everything: bool = False,
+    settings: Settings | None = None,
+    credentials: Credentials | None = None,
+    progress: Progress | None = None,
+) -> Explanation:
+    """What was done to get from `a` to `b`. It reads both again, and the pair keeps the answer.
+
+    Args:
+        everything: Read every matrix that differs, where a large model would be sampled.
+    """
+    from weightprint.pipeline.explain import explain_models
+
+    store, specs = Store.open(settings), (spec_of(a), spec_of(b))
+    return wait_for(lambda: explain_models(store, *specs, credentials, everything, progress))
 
 
 def get_lineage(

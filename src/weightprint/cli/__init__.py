@@ -38,6 +38,7 @@ app = typer.Typer(
 
 app.command()(index.index)
 app.command()(compare.compare)
+app.command()(compare.explain)
 app.command()(ancestry.lineage)
 app.command()(ancestry.descendants)
 app.command()(ancestry.declare)

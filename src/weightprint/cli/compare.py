@@ -1,4 +1,4 @@
-"""`compare`, `decompose` and `diff`: the questions about models."""
+"""`compare`, `explain`, `decompose` and `diff`: the questions about models."""
 
 from typing import Annotated
 
@@ -27,6 +27,22 @@ def compare(
     with progress_bars() as progress:
         pair = weightprint.compare(a, b, shift_threshold=shift_threshold, progress=progress)
     emit(pair, lambda: views.pair_view(pair), as_json)
+
+
+def explain(
+    a: Annotated[str, typer.Argument(metavar="MODEL_A", help=MODEL_HELP)],
+    b: Annotated[str, typer.Argument(metavar="MODEL_B", help="The same.")],
+    everything: Annotated[
+        bool, typer.Option("--all", help="Read every matrix that differs, not a sample.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Read two related models again, and say what was done to get from one to the other."""
+    from weightprint.reports.terminal.explanation import explanation_view
+
+    with progress_bars() as progress:
+        found = weightprint.explain(a, b, everything=everything, progress=progress)
+    emit(found, lambda: explanation_view(found), as_json)
 
 
 def decompose(

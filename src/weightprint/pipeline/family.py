@@ -1,6 +1,7 @@
 """A family traced from the store, with all that is claimed of it. Every answer comes from here."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
 from weightprint.errors import DamagedStoreError
@@ -12,7 +13,7 @@ from weightprint.lineage.tree.ancestry import Load
 from weightprint.lineage.tree.families import trace
 from weightprint.pipeline.claims import NameResolver, assertions, run_steps
 from weightprint.pipeline.relatives import ends, family_of, finish_searches, measure
-from weightprint.results import Claim, Pair
+from weightprint.results import Claim, Edge, Pair
 from weightprint.store.records import Version
 from weightprint.store.store import Store
 
@@ -37,7 +38,7 @@ class TracedFamily:
         self, known: Knowledge, versions: Mapping[str, Version], pairs: Sequence[Pair]
     ) -> None:
         """`versions` are by label. `pairs` may reach outside them, if they are inconclusive."""
-        self.versions, self.pairs = versions, pairs
+        self.versions, self.pairs, self._store = versions, pairs, known.store
         models = {label: version.model for label, version in versions.items()}
         declared = {name: known.declared[name] for name in models if name in known.declared}
         self._roots = [name for name, parents in declared.items() if not parents]
@@ -63,6 +64,17 @@ class TracedFamily:
             pairs += (finding.pair for finding in measure(store, old, list(versions.values())))
             versions[old.label] = old
         return cls(Knowledge(store), versions, pairs)
+
+    def edges(self) -> list[Edge]:
+        """The tree, with what `explain` has found along it."""
+        tree = self.ancestry.tree
+        explained = self._store.explanations.among(self.versions.values()) if tree else {}
+        return [
+            replace(edge, operations=found.operations)
+            if (found := explained.get((edge.parent, edge.child)))
+            else edge
+            for edge in tree
+        ]
 
     def claims(self, about: str | None = None) -> Iterator[Claim]:
         """Every claim, judged; or those that one model makes or is named in."""

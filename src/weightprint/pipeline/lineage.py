@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from weightprint.errors import DamagedStoreError, UsageError
@@ -30,8 +31,11 @@ def pairs_of(store: Store, names: Collection[str]) -> list[Pair]:
 
 def compare_models(store: Store, a: str, b: str, *, shift_threshold: float | None = None) -> Pair:
     """One pair in full. Either name may be that of an older version: `name@2`."""
-    fingerprints = store.fingerprint(a), store.fingerprint(b)
+    first, second = store.version(a), store.version(b)
+    fingerprints = store.fingerprint(first), store.fingerprint(second)
     pair = compare(*fingerprints, names=(a, b), shift_threshold=shift_threshold)
+    if explained := store.explanations.among([first, second]).get((first.label, second.label)):
+        pair = replace(pair, explanation=replace(explained, a=a, b=b))
     if pair.kind != "modified" or store.catalogue.count() < 3 or a == b:
         return pair
     record_lineage(store, a)
@@ -86,7 +90,7 @@ def get_lineage(store: Store, name: str | None = None, *, every_pair: bool = Tru
     return Lineage(
         models=tuple(models),
         pairs=tuple(upstream_first(family.ancestry.directed(pairs))),
-        tree=tuple(family.ancestry.tree),
+        tree=tuple(family.edges()),
         claims=tuple(family.claims()),
         forks=tuple(family.ancestry.forks),
         unread=tuple(unread_among(store, models)),
@@ -120,7 +124,7 @@ def _whole_catalogue(store: Store) -> Lineage:
             unread += [Unread(name=name, reason=str(error), damaged=True) for name in names]
             continue
         pairs += family.ancestry.directed(family.pairs)
-        tree += family.ancestry.tree
+        tree += family.edges()
         forks += family.ancestry.forks
         claims += judged
     return Lineage(

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 from sqlalchemy import URL, Connection, NullPool, create_engine, event, inspect, make_url, select
 from sqlalchemy.exc import ArgumentError, DBAPIError
@@ -19,6 +20,8 @@ from weightprint.errors import (
 )
 from weightprint.settings import Settings
 from weightprint.store import tables
+
+Key = TypeVar("Key", str, int)
 
 # Writers queue for milliseconds, except behind a sweep of many files on a slow store.
 LOCK_WAIT_SECONDS = 600
@@ -134,8 +137,8 @@ class Database:
         return found
 
 
-def batches(names: Iterable[str]) -> Iterator[list[str]]:
-    """Names in order, as many at a time as one query should hold."""
+def batches(names: Iterable[Key]) -> Iterator[list[Key]]:
+    """Names or keys in order, as many at a time as one query should hold."""
     rest = iter(sorted(names))
     while batch := list(islice(rest, NAMES_PER_QUERY)):
         yield batch

@@ -109,6 +109,7 @@ def check(store: Store) -> Checkup:
             entries = {entry.name: entry for entry in store.catalogue.entries()}
             problems += _record_problems(store, survey.damaged, entries)
             problems += _file_problems(store, versions, entries)
+            problems += _explanation_problems(store, versions)
     except DamagedStoreError as error:
         problems.append(Problem(model=None, fault=_fault(error), repairs=REBUILD))
     return Checkup(ok=not problems, versions=len(versions), problems=tuple(problems))
@@ -141,6 +142,14 @@ def _record_problems(
         command = shlex.join(["weightprint", "declare", name])
         repair = f"Run `{command}` again, with its parents, --root or --forget."
         yield Problem(model=name, fault="Its declaration is damaged or missing", repairs=(repair,))
+
+
+def _explanation_problems(store: Store, versions: Sequence[Version]) -> Iterator[Problem]:
+    labels = {version.key: version.label for version in versions}
+    for keys in store.explanations.damaged():
+        a, b = (labels.get(key, "?") for key in keys)
+        repair = f"Run `{shlex.join(['weightprint', 'explain', a, b])}` again, or remove either."
+        yield Problem(model=b, fault=f"Its explanation from {a} is damaged", repairs=(repair,))
 
 
 def _file_problems(

@@ -8,6 +8,7 @@ from weightprint.settings import Settings
 from weightprint.store.catalogue import Catalogue
 from weightprint.store.database import Database
 from weightprint.store.declarations import Declarations
+from weightprint.store.explanations import Explanations
 from weightprint.store.files import MANIFEST_SUFFIX, Files, is_intact, open_files
 from weightprint.store.gc import Holds
 from weightprint.store.records import Version
@@ -53,6 +54,10 @@ class Store:
     @property
     def declarations(self) -> Declarations:
         return Declarations(self.database)
+
+    @property
+    def explanations(self) -> Explanations:
+        return Explanations(self.database)
 
     @property
     def references(self) -> References:

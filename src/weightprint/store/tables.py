@@ -9,7 +9,7 @@ shows in the count that its owner keeps. A count needs no checksum: damaged, it 
 import sqlalchemy as sa
 
 FIRST_SCHEMA = "0001"
-SCHEMA = "0004"
+SCHEMA = "0005"
 """The newest migration."""
 
 metadata = sa.MetaData(
@@ -118,4 +118,15 @@ declarations = sa.Table(
     sa.Column("parents", sa.Text, nullable=False),
     _checksum(),
     info={"checked": ("name", "parents")},
+)
+
+# What `explain` found from one version to another. Each pair has a row for either order.
+explanations = sa.Table(
+    "weightprint_explanations",
+    metadata,
+    sa.Column("a", sa.ForeignKey(versions.c.key, ondelete="CASCADE"), primary_key=True),
+    sa.Column("b", sa.ForeignKey(versions.c.key, ondelete="CASCADE"), primary_key=True, index=True),
+    sa.Column("explanation", sa.Text, nullable=False),
+    _checksum(),
+    info={"checked": ("a", "b", "explanation")},
 )

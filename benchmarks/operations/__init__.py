@@ -1,0 +1,1 @@
+"""Whether `explain` names what real tools did to real models."""

@@ -1,0 +1,138 @@
+"""Put the findings together as an `Explanation`, from either side."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from weightprint.fingerprint.model import Fingerprint
+from weightprint.formats.roles import role_of
+from weightprint.lineage import thresholds as th
+from weightprint.lineage.diff.rows import LISTED_ROWS, TOP_ROWS
+from weightprint.lineage.match.links import Link, Piece
+from weightprint.lineage.pair.distance import Measure
+from weightprint.lineage.statistics import relative, squared
+from weightprint.results import OTHER_SIDE, Explanation, Operation, Pair, RowChange, Side
+
+from . import sentences
+from .delta import Delta
+from .findings import SIDES, Examination, Finding, line_noise
+from .naming import Group, name_operations
+
+
+@dataclass(frozen=True, slots=True)
+class Examined:
+    """What is kept of a matrix that was read."""
+
+    finding: Finding
+    top_rows: dict[Side, list[RowChange]]
+    """Of each side, with their drift from the other."""
+
+
+def examine(a: Fingerprint, b: Fingerprint, measure: Measure, delta: Delta | None) -> Examined:
+    if delta is None:
+        return Examined(Finding(measure.link, "unaligned"), {"a": [], "b": []})
+    rows = {side: _top_rows((a, b), measure.link, delta, side) for side in SIDES}
+    return Examined(Examination(a, b, measure, delta).finding(), rows)
+
+
+def _top_rows(
+    models: tuple[Fingerprint, Fingerprint], link: Link, delta: Delta, side: Side
+) -> list[RowChange]:
+    """Drift is as in `compare`. Rows that differ by no more than rounding are left out."""
+    piece: Piece = getattr(link, side)
+    axis = int(piece.axis != "rows")
+    moved, sizes = delta.lines[axis].moved, getattr(delta.lines[axis], OTHER_SIDE[side])
+    floor = th.FAINT_ROW**2 * (sizes.mean() or moved.mean() or 1)
+    drifts = np.sqrt(moved / np.maximum(sizes, floor))
+    x, y = models[0].tensors[link.a.name], models[1].tensors[link.b.name]
+    if x.storage != y.storage and 2 * np.count_nonzero(moved) > len(moved):
+        noise = squared(line_noise(*models, link)[axis])
+        noise = noise if x.decoder.is_float and y.decoder.is_float else noise.clip(noise.mean())
+        bound = th.LINE_TOLERANCE * max(x.decoder.tolerance, y.decoder.tolerance)
+        drifts[moved <= bound**2 * noise] = 0
+    rows = np.arange(len(moved)) if axis else piece.positions(models[SIDES.index(side)])
+    return [
+        RowChange(tensor=piece.name, row=int(rows[place]), drift=float(drifts[place]))
+        for place in np.argsort(-drifts, kind="stable")[:TOP_ROWS]
+        if drifts[place]
+    ]
+
+
+class Account:
+    """Everything that was found of a pair."""
+
+    def __init__(
+        self,
+        models: tuple[Fingerprint, Fingerprint],
+        pair: Pair,
+        read: Sequence[Examined],
+        others: Sequence[Finding],
+        unread: Sequence[Link],
+    ) -> None:
+        self.models, self.pair, self.read, self.unread = models, pair, read, unread
+        self.names: dict[Side, str] = {"a": pair.a, "b": pair.b}
+        self.groups = name_operations(*models, [*(each.finding for each in read), *others])
+
+    def towards(self, side: Side) -> Explanation:
+        """With this side as `b`."""
+        tables = {
+            piece.name
+            for piece in (getattr(each.finding.link, side) for each in self.read)
+            if self._is_token_table(piece.name, side)
+        }
+        rows = [row for each in self.read for row in each.top_rows[side]]
+        own, other = self.models[:: 1 if side == "a" else -1]
+        vocabulary = (own.tokens() or other.tokens()) if tables else ()
+
+        def top(among: list[RowChange]) -> tuple[RowChange, ...]:
+            return tuple(
+                replace(row, token=vocabulary[row.row])
+                if row.tensor in tables and row.row < len(vocabulary)
+                else row
+                for row in heapq.nlargest(TOP_ROWS, among, key=lambda row: row.drift)
+            )
+
+        first = min(tables, default=None)
+        return Explanation(
+            a=self.names[OTHER_SIDE[side]],
+            b=self.names[side],
+            operations=tuple(self._operation(group, side) for group in self.groups),
+            top_rows=top(rows),
+            top_tokens=top([row for row in rows if row.tensor == first]),
+            upstream=_seen_from(self._upstream(), side),
+            unread=_names(self.unread, side),
+            evidence=tuple(sentences.scope(self.pair, len(self.read), len(self.unread))),
+        )
+
+    def _is_token_table(self, name: str, side: Side) -> bool:
+        rows = self.models[SIDES.index(side)].tensors[name].rows
+        return role_of(name).projection == "embedding" and rows > LISTED_ROWS
+
+    def _operation(self, group: Group, side: Side) -> Operation:
+        sums = np.sum([each.sums for each in group.findings if each.sums] or [[0, 0, 1]], axis=0)
+        return Operation(
+            type=group.type,
+            tensors=_names([each.link for each in group.findings], side),
+            rank=group.rank,
+            pattern=group.pattern,
+            drift=relative(float(sums[2]), float(sums[SIDES.index(OTHER_SIDE[side])])),
+            upstream=_seen_from(group.upstream, side),
+            evidence=sentences.evidence(group, self.names),
+        )
+
+    def _upstream(self) -> Side | None:
+        """The side that every operation shows. Else the pair's, unless one goes against it."""
+        shown = {group.upstream for group in self.groups}
+        if len(shown) == 1 and None not in shown:
+            return shown.pop()
+        return self.pair.upstream if shown <= {None, self.pair.upstream} else None
+
+
+def _names(links: Sequence[Link], side: Side) -> tuple[str, ...]:
+    return tuple(sorted({getattr(link, side).name for link in links}))
+
+
+def _seen_from(upstream: Side | None, side: Side) -> Side | None:
+    return OTHER_SIDE[upstream] if upstream and side == "a" else upstream

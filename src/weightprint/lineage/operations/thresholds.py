@@ -1,0 +1,39 @@
+"""The values that name an operation. `benchmarks.operations` sets them on its first half."""
+
+NOISE_EDGE = 1.25
+"""A singular value counts above this many times the most that rounding gives. Rounding errors
+have heavier tails than the Marchenko–Pastur law assumes."""
+LOW_RANK = 2 / 3
+"""Of the singular values, the most that may stand above rounding in a low-rank change."""
+CLEAR_GAP = 3.0
+"""The last that stands above rounding is this many times the next: the rank is then exact."""
+WIDE_GAP = 10.0
+"""The same, for an edit among trained matrices: training's first singular value can lead by less."""
+STRUCTURE = 1.5
+"""Gradients are dominated by a few directions: the first singular value of a trained change is at
+least this many times that of independent noise of the same size."""
+
+FEW_DIRECTIONS = 8
+"""Half of the sums in a fingerprint's sketch, which could not tell more apart."""
+PARALLEL = 0.97
+"""The cosine between what a direction lost and what it held. In 16 dimensions chance gives that
+less than once in a billion times."""
+LEAST_REMOVED = 0.2
+"""Of what the direction held. Weight decay takes far less."""
+MOSTLY = 0.8
+"""An operation accounts for a change if it accounts for this share of its squared norm."""
+LEFT_OVER = 0.25
+"""With more of the direction left, the other model may as well have had it strengthened."""
+
+FEW_LINES = 0.1
+"""Of a matrix's rows, the most that an edit of rows changes."""
+LEAST_PRUNED = 0.01
+"""Of the values, the least that must have become zero."""
+QUANTIZED_ZEROS = 0.4
+"""The same where the zeros are stored quantized: 4 bits round up to a third of them to zero."""
+FULL_GROUPS = 0.75
+"""An N:M pattern keeps at least this share of the N in M that it may. The rest were zero before."""
+FEWER_LEVELS = 0.6
+"""Values on a grid: the share that are distinct is at most this many times the other side's."""
+MOST_DECAY = 0.9
+"""The least factor that weight decay alone is taken to leave."""
