@@ -183,7 +183,8 @@ class Examination:
         return None
 
     def _projected(self) -> Finding | None:
-        if not self._leading_share(th.FEW_DIRECTIONS) > th.MOSTLY:
+        is_wide = len(self.delta.spectrum.values) > 2 * th.FEW_DIRECTIONS
+        if not is_wide or not self._leading_share(th.FEW_DIRECTIONS) > th.MOSTLY:
             return None
         removal = find_removal(*self.models, self.link)
         if removal is None or not self._leading_share(removal.count) > th.MOSTLY:

@@ -7,8 +7,8 @@ LOW_RANK = 2 / 3
 """Of the singular values, the most that may stand above rounding in a low-rank change."""
 CLEAR_GAP = 3.0
 """The last that stands above rounding is this many times the next: the rank is then exact."""
-WIDE_GAP = 10.0
-"""The same, for an edit among trained matrices: training's first singular value can lead by less."""
+WIDE_GAP = 50.0
+"""The same, for an edit among trained matrices. Light training in BF16 has shown gaps of 15."""
 STRUCTURE = 1.5
 """Gradients are dominated by a few directions: the first singular value of a trained change is at
 least this many times that of independent noise of the same size."""
