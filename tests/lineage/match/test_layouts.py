@@ -150,3 +150,20 @@ def test_a_moving_average_beside_the_weights_is_an_addition(tmp_path):
     assert (live.kind, live.drift, set(live.removed)) == ("modified", 0, set(extra))
     assert (pruned.kind, pruned.drift) == ("modified", pytest.approx(0.03, rel=0.1))
     assert not [edge for edge in weightprint.get_lineage().tree if edge.child == "full"]
+
+
+def test_a_diffusion_transformer_in_its_publishers_layout(tmp_path):
+    rng, apart, fused = np.random.default_rng(0), {}, {}
+    for layer in range(2):
+        for end, shape in (("weight", (64, 64)), ("bias", (64,))):
+            parts = {x: rng.normal(0, 0.02, shape).astype("f4") for x in "qkv"}
+            apart |= {f"blocks.{layer}.attn.to_{x}.{end}": part for x, part in parts.items()}
+            fused[f"single_blocks.{layer}.linear1.{end}"] = np.concatenate(list(parts.values()))
+            same = rng.normal(0, 0.02, shape).astype("f4")
+            apart[f"blocks.{layer}.proj_out.{end}"] = same
+            fused[f"single_blocks.{layer}.linear2.{end}"] = same
+    for end, shape in (("weight", (128, 64)), ("bias", (128,))):
+        apart[f"norm_out.linear.{end}"] = last = rng.normal(0, 0.02, shape).astype("f4")
+        fused[f"final_layer.adaLN_modulation.1.{end}"] = np.roll(last, 64, axis=0)
+    pair = weightprint.compare(save(tmp_path / "apart", apart), save(tmp_path / "fused", fused))
+    assert (pair.kind, pair.added, pair.removed) == ("identical", (), ())

@@ -1,4 +1,4 @@
-"""Link the attention matrices that two libraries keep in different orders of rows.
+"""Link the matrices that two libraries keep in different orders of rows.
 
 A layout is no disguise: it moves no weight that a loader would notice. So one is accepted only
 where the names on one side, and not on the other, are those of a library that uses it.
@@ -23,6 +23,9 @@ from weightprint.lineage.statistics import agreement, matrices_of
 from .links import Link, Matching, Piece
 
 FUSED = ("q", "k", "v")
+SHIFT_FIRST = ("adaLN_modulation.1.weight",)
+SCALE_FIRST = ("norm_out.linear.weight", "norm1_context.linear.weight")
+"""A diffusion transformer's last modulation, as its publisher names it and as diffusers does."""
 
 Attention = dict[str, TensorSummary]
 """One layer's matrices, by projection."""
@@ -53,6 +56,10 @@ def is_laid_out_unevenly(links: Sequence[Link]) -> bool:
 
 def _links(a: Fingerprint, b: Fingerprint) -> Iterator[Link]:
     """Where `a` has the layout."""
+    for x, y in product(_modulations(a, SHIFT_FIRST), _modulations(b, SCALE_FIRST)):
+        if x.columns == y.columns:
+            halves = np.roll(np.arange(x.rows), x.columns)
+            yield from _best(a, b, [[_link(x, halves, "shift first", y)]])
     if not any(ROTARY_PAIRS.search(name) or BY_HEAD.search(name) for name in a.tensors):
         return
     in_b = _attention(b)
@@ -64,6 +71,12 @@ def _links(a: Fingerprint, b: Fingerprint) -> Iterator[Link]:
             heads, groups = (hints.heads, hints.kv_heads) if hints else (None, None)
             options = [*_rotary(ours, theirs, heads), *_by_head(ours, theirs, groups)]
             yield from _best(a, b, options)
+
+
+def _modulations(model: Fingerprint, endings: tuple[str, ...]) -> list[TensorSummary]:
+    """Those that give a shift and a scale alone."""
+    named = (tensor for name, tensor in model.tensors.items() if name.endswith(endings))
+    return [tensor for tensor in named if tensor.rows == 2 * tensor.columns][: len(SCALE_FIRST)]
 
 
 def _attention(model: Fingerprint) -> dict[tuple[int | None, bool], list[Attention]]:

@@ -25,8 +25,8 @@ def match_the_rest(matching: Matching, layers: list[tuple[Layer, Layer]], disgui
         role_of(link.a.name).projection == role_of(link.b.name).projection for link in matrices
     )
     match_split_biases(matching)
+    _match_biases(matching)
     if 2 * agreeing >= len(matrices):
-        _match_biases(matching)
         _match_by_name(matching, layers)
     for left, right in shared_groups(*_free(matching), key=lambda tensor: tensor.hash):
         for x, y in zip(left, right, strict=False):
