@@ -117,6 +117,29 @@ empty row does not outrank every real change."""
 SCAFFOLD_SHARE = 0.3
 """The share of shifted rows that the Base17 indexer's reasoning diff calls a change."""
 
+# Calibrated quantization. Errors are in units of plain rounding. Set on SmolLM2-135M-Instruct, with
+# `benchmarks.calibrated`.
+
+SPREAD_ROWS, ORDINARY_ROWS = 32, 0.9
+"""The covariance of 16 bins takes this many rows. This share of them, the nearest, estimates it."""
+COMPENSATED_BULK = (1.1, 2.0)
+"""The median matrix's error in its median direction."""
+COMPENSATED_EXCESS = 1.25
+"""The median matrix's whole error over that. GPTQ gives 1.04, and a merged LoRA adds to it."""
+COMPENSATED_TOLERANCE = 3.0
+"""The whole error of any one matrix."""
+DOMINANT = 2.0
+"""A direction dominates a matrix's error with this many times the variance that chance allows."""
+RUNAWAY_ROWS, RUNAWAY_ERROR, RUNAWAY_GAIN = 3, 40, 0.25
+"""In such a matrix, this many rows may have up to this error, if their squared norms grew by this
+share of their squared distances. Rows with a super weight reach 15, and grow by all of it. At four
+bits the grid's own ends stop them at about 7.5·√12 = 26."""
+SMOOTHED_SHARE = 0.8
+"""Scales were applied if undoing them leaves under this share of ‖B−A‖². Fitted to rounding or to
+training, they leave nearly all."""
+SMOOTHING_ROUNDING = 2**-8
+"""A scaled gain and a scaled weight are each rounded to BF16 before the weight is quantized."""
+
 # Changes that go one way
 
 SILENT = 0.25

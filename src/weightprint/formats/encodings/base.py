@@ -103,6 +103,8 @@ class Decoder(ABC):
     """How many times `noise` an honest copy's error may be, for a whole tensor."""
     has_exact_noise = False
     """Whether quantizers leave so little choice that the median tensor's error equals `noise`."""
+    may_be_compensated = False
+    """Whether GPTQ writes this type. It adds to the weights' error, to cancel the outputs'."""
     caveat = ""
     """Honest ways of making this type that can move a value out of its bounds."""
 

@@ -15,7 +15,7 @@ from .base import Decoder, Floats, Stride, Window, ceil_div
 from .floats import FLOATS
 from .packing import Group, Packing, UndecodableError, block_length, require_fit
 from .rounding import GridDecoder, RoundingGrid, integers, unpack, unpack_down
-from .scaled import CALIBRATED_TOLERANCE, CALIBRATION, checked_groups, torch_grid
+from .scaled import CALIBRATION, checked_groups, torch_grid
 
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 """Which nibble of a word holds each of its eight columns."""
@@ -27,7 +27,7 @@ ZERO_BIAS = {"gptq": 1, "gptq_v2": 0}
 class GptqDecoder(GridDecoder):
     width: int
     caveat = CALIBRATION
-    tolerance = CALIBRATED_TOLERANCE
+    may_be_compensated = True
 
     def __post_init__(self) -> None:
         self.bits = self.width
@@ -81,8 +81,6 @@ class GptqDecoder(GridDecoder):
 
 
 class AwqDecoder(GptqDecoder):
-    tolerance = Decoder.tolerance
-
     def __post_init__(self) -> None:
         super().__post_init__()
         self.rows_per_unit = 1

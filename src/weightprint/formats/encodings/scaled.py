@@ -29,9 +29,6 @@ from .rounding import E2M1, GridDecoder, RoundingGrid, integers, unpack, unpack_
 HALF_PRECISION_ERROR = 2.0**-8
 """One rounding to BF16. PyTorch's quantizers work in the model's own dtype."""
 CALIBRATION = "GPTQ's error compensation, AWQ's or SmoothQuant's rescaling, or a search for scales"
-CALIBRATED_TOLERANCE = 2.0
-"""GPTQ adds to the weights' error on purpose, to cancel the error in the outputs. It writes
-compressed-tensors' integers too. The factor is an allowance, not a measurement."""
 FLOAT8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
 TILE_ROWS, TILE_COLUMNS = 128, 4
 """A table of scales that is laid out for cuBLAS is padded to whole tiles of this size."""
@@ -87,7 +84,7 @@ class ScaledDecoder(GridDecoder):
     """In units of the scale."""
     gain: float = 1
     caveat: str = CALIBRATION
-    tolerance: float = Decoder.tolerance
+    may_be_compensated: bool = False
 
     def strides(self, matrix: Matrix) -> list[Stride]:
         strides = [Stride(matrix.columns, matrix.spans[0].length // matrix.rows)]
@@ -202,7 +199,11 @@ def four_bit_floats(rows: NDArray[np.uint8]) -> Floats:
 SCALED: dict[str, Decoder] = {
     **{dtype.replace("F8", "FP8"): Float8Decoder(dtype) for dtype in FLOAT8},
     "I8": ScaledDecoder(
-        8, integers(-128, 127), lambda rows: rows.view(np.int8).astype(np.float32), clipping=0.5
+        8,
+        integers(-128, 127),
+        lambda rows: rows.view(np.int8).astype(np.float32),
+        clipping=0.5,
+        may_be_compensated=True,
     ),
     "U8": ScaledDecoder(8, integers(0, 255), lambda rows: rows.astype(np.float32), clipping=0.5),
     **{
@@ -211,7 +212,7 @@ SCALED: dict[str, Decoder] = {
             integers(-(1 << bits - 1), (1 << bits - 1) - 1),
             partial(packed_integers, bits=bits),
             clipping=0.5,
-            tolerance=CALIBRATED_TOLERANCE,
+            may_be_compensated=True,
         )
         for bits in range(2, 9)
     },

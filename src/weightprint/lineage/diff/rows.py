@@ -97,15 +97,17 @@ class _Survey:
         )
         if measure.lines == 1 or measure.squared_distance is None:
             return change
-        moves = self._moves(link)
+        moves = self._moves(measure, link)
         if measure.lines_changed and link.b.axis == "rows":
             change = replace(change, changed_rows=self._note_rows(link, role, moves))
 
         own_axis = link.b.axis == self.anatomy.axis(role.projection)
-        across = moves if own_axis or not link.is_plain else self._moves(link.across())
+        across = moves if own_axis or not link.is_plain else self._moves(measure, link.across())
         count = len(across.changed)
         length = self.found.b.tensors[link.b.name].size // count
         sections = self.anatomy.sections(link.b.name, role.projection, count, length)
+        if measure.calibration == "smoothed":  # A head's distance would be mostly the scales'.
+            sections = []
         if len(sections) > 1:
             self.counts += [self._count(role, section, across) for section in sections]
         else:
@@ -124,11 +126,15 @@ class _Survey:
             return other
         return role if link.b.index is None else replace(role, projection=other.projection)
 
-    def _moves(self, link: Link) -> _Moves:
+    def _moves(self, measure: Measure, link: Link) -> _Moves:
         a, b = self.found.a, self.found.b
         left, right = link.a.load(a), link.b.load(b)
         moved = line_distances(left, right)
-        changed = changed_lines((a, b), link, left, right, moved)
+        if measure.calibration:
+            edited = measure.edited_lines if link is measure.link else ()
+            changed = np.isin(np.arange(len(moved)), edited)
+        else:
+            changed = changed_lines((a, b), link, left, right, moved)
         return _Moves(moved * (left.hashes != right.hashes), squared(left.norms), changed)
 
     def _note_rows(self, link: Link, role: Role, moves: _Moves) -> tuple[int, ...]:
@@ -156,7 +162,7 @@ class _Survey:
 
 def _head_drift(sections: list[Section], moves: _Moves) -> Iterator[float]:
     """In a fused QKV, each query head counts with the key and value head that it reads."""
-    heads = sections[0].heads
+    heads = sections[0].heads if sections else 0
     if heads and all(section.heads and heads % section.heads == 0 for section in sections):
         moved, sizes = (
             sum(

@@ -15,6 +15,9 @@ from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.links import Link, Piece
 from weightprint.lineage.statistics import Doubles, line_distances, relative, squared
 
+from .compensation import Spread, by_outputs, is_compensated, spread_of
+from .smoothing import Unsmoothed, unsmooth
+
 State = Literal["equal", "rounded", "requantized", "changed"]
 """`requantized`: one quantized type on both sides, yet other values, within its rounding."""
 
@@ -40,6 +43,17 @@ class Measure:
     """The largest squared distance that would still have passed for rounding."""
     unscaled_distance: float | None = None
     """Set where the lines were rescaled: the squared distance with that undone."""
+    calibration: Literal["compensated", "smoothed"] | None = None
+    """Set where the link was judged as the work of GPTQ, or of AWQ or SmoothQuant."""
+    edited_lines: tuple[int, ...] = ()
+    """With `calibration`, the lines that it does not account for."""
+
+    @property
+    def hidden(self) -> float:
+        """The squared size of the largest change that could have passed for rounding."""
+        # What a calibrated quantizer adds is not known, so all of it might be a change.
+        rounding = self.noise if self.calibration else self.squared_distance or 0
+        return max(self.allowed - rounding, 0)
 
     @property
     def drift(self) -> float | None:
@@ -92,16 +106,100 @@ def changed_lines(
 def measure(a: Fingerprint, b: Fingerprint, links: list[Link], *, disguised: bool) -> list[Measure]:
     """Measure each link. Together, matrices can show a change that each alone hides in rounding."""
     measures = [_measure(a, b, link, disguised) for link in links]
+    if not disguised and any(m.state == "changed" for m in measures):
+        measures = _allow_for_calibration(a, b, measures)
     excess = {
         m.link: math.sqrt(m.squared_distance / m.noise)
         for m in measures
-        if m.state == "rounded" and m.squared_distance and m.noise
+        if m.state == "rounded" and m.squared_distance and m.noise and not m.calibration
         if _has_exact_noise(a.tensors[m.link.a.name], b.tensors[m.link.b.name])
     }
     if len(excess) < th.TYPICAL_OF or median(excess.values()) <= th.TYPICAL_TOLERANCE:
         return measures
     changed = {link for link, ratio in excess.items() if ratio > th.TYPICAL_TOLERANCE}
     return [replace(m, state="changed") if m.link in changed else m for m in measures]
+
+
+def _allow_for_calibration(
+    a: Fingerprint, b: Fingerprint, measures: list[Measure]
+) -> list[Measure]:
+    """Judge again what plain rounding does not explain, if the model as a whole shows why."""
+    smoothed = unsmooth(a, b, [m.link for m in measures])
+    rows = {m.link: by_outputs(a, b, m.link) for m in measures if m.link not in smoothed}
+    spreads = {link: spread_of(a, b, along) for link, along in rows.items() if along}
+    compensated = is_compensated(list(spreads.values()))
+
+    def judged(m: Measure) -> Measure:
+        if m.link in smoothed:
+            return _smoothed(a, b, m, smoothed[m.link], compensated)
+        if compensated and m.link in spreads and m.state != "equal":
+            return _compensated(a, b, m, spreads[m.link])
+        return m
+
+    again = list(map(judged, measures))
+    if not any(m.state == "changed" for m in again):
+        return again
+    # In a modified model the scales stay in the distances, as for any other rescaling.
+    return [
+        replace(
+            new,
+            squared_norm_a=old.squared_norm_a,
+            squared_norm_b=old.squared_norm_b,
+            squared_distance=old.squared_distance,
+            unscaled_distance=old.unscaled_distance,
+        )
+        for old, new in zip(measures, again, strict=True)
+    ]
+
+
+def _compensated(a: Fingerprint, b: Fingerprint, m: Measure, spread: Spread) -> Measure:
+    allowed = th.COMPENSATED_TOLERANCE**2 * m.noise
+    # The columns' sketches cannot leave a row out.
+    distance = spread.total**2 * m.noise if spread.runaway else m.squared_distance or 0
+    state: State = "requantized" if is_rounded_alike(a, b, m.link) else "rounded"
+    edited = spread.edited if by_outputs(a, b, m.link) is m.link else ()
+    return replace(
+        m,
+        state="changed" if spread.edited or distance > allowed else state,
+        lines_changed=len(edited),
+        allowed=allowed + spread.runaway,
+        unscaled_distance=None if distance <= allowed else m.unscaled_distance,
+        calibration="compensated",
+        edited_lines=edited,
+    )
+
+
+def _smoothed(
+    a: Fingerprint, b: Fingerprint, m: Measure, rest: Unsmoothed, compensated: bool
+) -> Measure:
+    x, y = a.tensors[m.link.a.name], b.tensors[m.link.b.name]
+    tolerance = _tolerance(x, y)
+    if compensated and by_outputs(a, b, m.link):
+        tolerance = th.COMPENSATED_TOLERANCE
+    elif rest.cells:
+        tolerance *= _confidence_factor(x, rest.cells)
+    edited = tuple(np.flatnonzero(rest.rows > tolerance).tolist())
+    is_changed = bool(edited) or not rest.distance <= tolerance**2 * rest.noise
+    edited = edited if m.link.a.axis == m.link.b.axis == "rows" else ()
+    size = m.squared_norm_a if x.decoder.is_float else m.squared_norm_b
+    return Measure(
+        m.link,
+        "changed" if is_changed else "rounded",
+        squared_norm_a=size,
+        squared_norm_b=size,
+        squared_distance=rest.distance * size,
+        lines=m.lines,
+        lines_changed=int(is_changed) if x.is_vector else len(edited),
+        noise=rest.noise * size if rest.cells else 0,
+        allowed=tolerance**2 * rest.noise * size if rest.cells else 0,
+        calibration="smoothed",
+        edited_lines=edited,
+    )
+
+
+def _confidence_factor(x: TensorSummary, cells: int) -> float:
+    """The relative standard error comes from the number of sums, and from heavy tails."""
+    return 1 + th.NOISE_DEVIATIONS * math.sqrt(1 / cells + max(x.kurtosis, 1) / x.size)
 
 
 def _measure(a: Fingerprint, b: Fingerprint, link: Link, disguised: bool) -> Measure:
@@ -131,8 +229,7 @@ def _measure_matrices(a: Fingerprint, b: Fingerprint, link: Link) -> Measure:
         squared_distance = _distance_by_angle(views, squared_norm_a, squared_norm_b)
 
     noise_a, noise_b = float(squared(left.noise).sum()), float(squared(right.noise).sum())
-    # The relative standard error comes from the number of sums, and from heavy tails.
-    confidence_factor = 1 + th.NOISE_DEVIATIONS * math.sqrt(1 / cells + max(x.kurtosis, 1) / x.size)
+    confidence_factor = _confidence_factor(x, cells)
     floor = th.RESOLUTION**2 * squared_norm_a
     allowed = (_tolerance(x, y) * confidence_factor) ** 2 * (noise_a + noise_b) + floor
     # A cast to a coarser float adds that type's whole rounding error, and a widening adds none.

@@ -1,0 +1,180 @@
+"""Undo the scales that AWQ and SmoothQuant move between tensors before they round.
+
+Both multiply each input column of a matrix by a scale, and divide by it whatever makes that input:
+a norm's gain, or a row of the matrix before. The layer computes what it did. Roles say which
+tensors must share a scale; the scale is read from one of them, and the others are held to it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from weightprint.fingerprint.model import Fingerprint
+from weightprint.fingerprint.projection import BINS, signs
+from weightprint.formats.roles import Role, roles_of
+from weightprint.grouping import grouped
+from weightprint.lineage import thresholds as th
+from weightprint.lineage.match.links import Link
+from weightprint.lineage.statistics import Doubles, squared
+
+ATTENTION_READERS = ("q", "k", "v", "qkv")
+MLP_READERS = ("gate", "up", "gate_up", "router")
+KNOWN = {*ATTENTION_READERS, *MLP_READERS, "o", "down", "norm"}
+
+
+@dataclass(frozen=True, slots=True)
+class Unsmoothed:
+    """What is left of a tensor's difference. Squares are shares of its squared norm, as scaled."""
+
+    distance: float
+    noise: float
+    cells: int
+    """How many sums the distance was estimated from. 0 if it is exact."""
+    rows: Doubles = field(default_factory=lambda: np.zeros(0))
+    """For each row, the error that the scales cannot account for, in units of its rounding."""
+
+
+def unsmooth(a: Fingerprint, b: Fingerprint, links: list[Link]) -> dict[Link, Unsmoothed]:
+    """The links that took part in a smoothing, whichever side is the quantized one."""
+    found: dict[Link, Unsmoothed] = {}
+    for original, copy, turned in ((a, b, links), (b, a, [link.swapped() for link in links])):
+        if all(tensor.decoder.is_float for tensor in copy.tensors.values()):
+            continue
+        roles, given = roles_of(original.tensors), dict(zip(turned, links, strict=True))
+        layers = grouped(turned, lambda x: (roles[x.a.name].stack, roles[x.a.name].layer))  # noqa: B023
+        for members in layers.values():
+            layer = _Layer(original, copy, {link: roles[link.a.name] for link in members})
+            if layer.is_understood():
+                found |= {given[link]: rest for link, rest in layer.unsmoothed()}
+    return found
+
+
+class _Layer:
+    """Its links have the original as `a`."""
+
+    def __init__(self, original: Fingerprint, copy: Fingerprint, roles: dict[Link, Role]) -> None:
+        self.original, self.copy, self.roles = original, copy, roles
+        self.weights = {link: role for link, role in roles.items() if not role.is_bias}
+
+    def is_understood(self) -> bool:
+        """A tensor of unknown use might read a scaled channel without making up for it."""
+        return (
+            len(set(self.roles.values())) == len(self.roles)
+            and all(x.is_plain and r.projection in KNOWN for x, r in self.roles.items())
+            and not any(role.is_cross for role in self.roles.values())
+            and all(self.original.tensors[x.a.name].decoder.is_float for x in self.roles)
+            and not all(self.copy.tensors[x.b.name].decoder.is_float for x in self.roles)
+        )
+
+    def unsmoothed(self) -> Iterator[tuple[Link, Unsmoothed]]:
+        inputs: dict[Link, Doubles] = {}
+        outputs: dict[Link, Doubles] = {}
+        for maker, readers in self._channels():
+            scales = self._scales(maker, readers)
+            if scales is None or not self._were_applied(scales, readers):
+                continue
+            inputs |= dict.fromkeys(readers, scales)
+            error = th.SMOOTHING_ROUNDING * th.LINE_TOLERANCE
+            if self.roles[maker].projection == "norm":
+                yield maker, self._vector(maker, scales, error)
+            else:
+                outputs[maker], reader = scales, self.copy.tensors[readers[0].b.name]
+                error = max(error, reader.noise / reader.norm)
+            for link, role in self.roles.items():
+                if role.is_bias and _place(role) == _place(self.roles[maker]):
+                    yield link, self._vector(link, scales, error)
+        for link in inputs | outputs:
+            yield link, self._matrix(link, inputs.get(link), outputs.get(link))
+
+    def _channels(self) -> Iterator[tuple[Link, list[Link]]]:
+        """Each tensor whose outputs can be scaled, with all the matrices that read them."""
+        by_place = {_place(role): link for link, role in self.weights.items()}
+        # Where attention and the MLP run side by side, one norm may serve both.
+        shared = () if ("ffn_norm", None) in by_place else MLP_READERS
+        by_norm = {"attn_norm": (*ATTENTION_READERS, *shared), "ffn_norm": MLP_READERS}
+        for link, role in self.weights.items():
+            if role.part in by_norm:
+                projections = by_norm[role.part]
+                yield link, [x for x, r in self.weights.items() if r.projection in projections]
+            elif role.projection == "v":
+                yield link, [x for x, r in self.weights.items() if r.projection == "o"]
+            elif role.projection == "up":
+                # Only in a gated MLP does no activation stand between `up` and `down`.
+                gate, down = (
+                    by_place.get((role.part.replace("up", other), role.expert))
+                    for other in ("gate", "down")
+                )
+                yield link, [down] if gate and down else []
+
+    def _scales(self, maker: Link, readers: list[Link]) -> Doubles | None:
+        is_norm, tensor = self.roles[maker].projection == "norm", self.copy.tensors[maker.b.name]
+        matrices = [self.copy.tensors[link.b.name] for link in readers]
+        widths = {0 if matrix.is_vector else matrix.columns for matrix in matrices}
+        if is_norm != tensor.is_vector or widths != {tensor.size if is_norm else tensor.rows}:
+            return None
+        if is_norm:
+            above, below = self.original.values(maker.a.name), self.copy.values(maker.b.name)
+        else:
+            columns = _by_rows(readers[0]).across()
+            above, below = columns.b.load(self.copy).norms, columns.a.load(self.original).norms
+        scales = np.divide(above, below, out=np.ones(len(above)), where=below != 0, dtype=float)
+        return scales if np.isfinite(scales).all() and scales.min() >= 0 < scales.max() else None
+
+    def _were_applied(self, scales: Doubles, readers: list[Link]) -> bool:
+        """A gain that was trained or edited leaves its readers no nearer once it is undone."""
+        before = after = 0.0
+        for link in readers:
+            columns = _by_rows(link).across()
+            x, y = columns.a.load(self.original).sketches, columns.b.load(self.copy).sketches
+            before += float(squared(y - x).sum())
+            after += float(np.square(y - x * scales[:, None]).sum())
+        return after < th.SMOOTHED_SHARE * before
+
+    def _vector(self, link: Link, scales: Doubles, error: float) -> Unsmoothed:
+        x, y = self.original.values(link.a.name), self.copy.values(link.b.name)
+        if len(y) != len(scales):
+            return Unsmoothed(1, 0, 0)
+        distance = float(np.square(y * scales - x).sum())
+        return Unsmoothed(distance / (float(squared(x).sum()) or distance or 1), error**2, 0)
+
+    def _matrix(self, link: Link, inputs: Doubles | None, outputs: Doubles | None) -> Unsmoothed:
+        """Hold diag(outputs)·B against A·diag(inputs)."""
+        rows, columns = _by_rows(link), _by_rows(link).across()
+        a, b = rows.a.load(self.original), rows.b.load(self.copy)
+        a_columns = columns.a.load(self.original)
+        across = np.ones(len(a_columns)) if inputs is None else inputs
+        down = np.ones(len(b)) if outputs is None else outputs
+        expected, restored = a_columns.sketches * across[:, None], b.sketches * down[:, None]
+        if outputs is None:
+            errors = columns.b.load(self.copy).sketches - expected
+        else:
+            # A line's sketch mixes the other axis's scales. Summed along both axes, each side can
+            # be scaled before it is summed, and the two give the same 16 × 16 table.
+            errors = _summed(restored) - _summed(expected).T
+        norms = b.norms * down
+        noise = np.square(b.noise * down) + np.square(th.SMOOTHING_ROUNDING * norms)
+        size = float(np.square(a_columns.norms * across).sum()) or 1
+
+        # Of a row, only the range of the scales is known: ‖a·diag(s) − m·a‖ ≤ max|s − m|·‖a‖.
+        middle, reach = (across.max() + across.min()) / 2, np.ptp(across) / 2 * a.norms
+        by_norm = (np.abs(norms - middle * a.norms) - reach) / th.LINE_TOLERANCE
+        by_sketch = np.linalg.norm(restored - middle * a.sketches, axis=1) / th.LINE_TOLERANCE
+        excess = np.maximum(by_norm, by_sketch - reach) / np.sqrt(noise.clip(noise.mean() or 1))
+        distance = float(np.square(errors).sum())
+        return Unsmoothed(distance / size, float(noise.sum()) / size, errors.size, excess)
+
+
+def _place(role: Role) -> tuple[str, int | None]:
+    return role.part, role.expert
+
+
+def _by_rows(link: Link) -> Link:
+    return link if link.b.axis == "rows" else link.across()
+
+
+def _summed(sketches: Doubles) -> Doubles:
+    """The sketches of the bins, as if each were a line."""
+    table = np.zeros((BINS, BINS))
+    np.add.at(table, np.arange(len(sketches)) % BINS, sketches * signs(len(sketches))[:, None])
+    return table
