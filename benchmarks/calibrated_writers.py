@@ -12,6 +12,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
+import peft
 import torch
 import transformers
 from datasets import Dataset
@@ -51,13 +52,13 @@ RECIPES = {
     "gptq4-ample": Recipe(samples=96),
     "gptq4-damped": Recipe(damping=0.1),
     "gptq4-underdamped": Recipe(damping=0.001),
-    "gptq3": Recipe(bits=3),
     "gptq8": Recipe(bits=8, group=None),
     "gptq8-unordered": Recipe(bits=8, order=None),
     "awq4": Recipe("awq", symmetric=False, samples=4),
     "w8a8": Recipe(bits=8, group=None, activations=True),
     "w8a8-smoothed": Recipe("smoothquant", bits=8, group=None, activations=True),
     "nearest4": Recipe("nearest", samples=1),
+    "nearest8": Recipe("nearest", bits=8, group=None, samples=1, activations=True),
 }
 
 
@@ -92,18 +93,35 @@ def last_matrix(model):
     return [m for m in model.base_model.layers[1].mlp.modules() if hasattr(m, "weight")][-1].weight
 
 
-def edit_rows(model):
+def edit_rows(model, _):
     weight = last_matrix(model)
     weight[[5, 50, 500]] = weight[[6, 51, 501]]
 
 
-def edit_matrix(model, size=0.3):
+def edit_matrix(model, _, size=0.3):
     weight, random = last_matrix(model), torch.Generator().manual_seed(0)
     edit = torch.outer(*(torch.randn(count, generator=random) for count in weight.shape))
     weight += edit * size * weight.float().norm() / edit.norm()
 
 
-EDITS = {"rows": edit_rows, "matrix": edit_matrix}
+def merge_lora(model, tokenizer, size=0.02):
+    """Train a LoRA on every projection, and merge it at a strength that gives each this drift."""
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=8, target_modules="all-linear")
+    student = peft.get_peft_model(copy.deepcopy(model).float(), config)
+    optimizer = torch.optim.AdamW([p for p in student.parameters() if p.requires_grad], 1e-3)
+    with torch.enable_grad():
+        for row in torch.tensor(text(tokenizer, 12)[:]["input_ids"])[:, None, :64]:
+            student(input_ids=row, labels=row).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    for name, module in student.base_model.model.named_modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            weight, delta = model.get_submodule(name).weight, module.get_delta_weight("default")
+            weight += delta * size * weight.float().norm() / delta.norm()
+
+
+EDITS = {"rows": edit_rows, "matrix": edit_matrix, "lora": merge_lora}
 
 
 def main(name, folder, layers, *cases):
@@ -117,7 +135,7 @@ def main(name, folder, layers, *cases):
         model = copy.deepcopy(base)
         if edit:
             with torch.no_grad():
-                EDITS[edit](model)
+                EDITS[edit](model, tokenizer)
         samples = RECIPES[recipe].samples
         oneshot(
             model=model,

@@ -1,5 +1,6 @@
 """The words of `Pair.evidence`. They are for people: no code reads them back."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from weightprint.errors import first_few
@@ -121,6 +122,11 @@ def remarks(found: Alignment, names: tuple[str, str]) -> Iterator[str]:
     for model, name in zip((found.a, found.b), names, strict=True):
         if model.hints.unconverted:
             yield f"{name}: {model.hints.unconverted}"
+    calibrated = Counter(m.calibration for m in found.measures if m.state != "changed")
+    if count := calibrated["compensated"]:
+        yield f"{count} matrices err by more than plain rounding would, in the way that GPTQ does."
+    if count := calibrated["smoothed"]:
+        yield f"{count} tensors trade scales that cancel, as in AWQ and SmoothQuant."
     if "permuted" in found.changes:
         yield "Rows or columns were permuted; drift is measured with that undone, where it can be."
     if "rotated" in found.changes:

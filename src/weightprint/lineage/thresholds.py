@@ -126,8 +126,8 @@ COMPENSATED_BULK = (1.1, 2.0)
 """The median matrix's error in its median direction."""
 COMPENSATED_EXCESS = 1.25
 """The median matrix's whole error over that. GPTQ gives 1.04, and a merged LoRA adds to it."""
-COMPENSATED_TOLERANCE = 3.0
-"""The whole error of any one matrix."""
+COMPENSATED_TOLERANCE = 2.0
+"""The whole error of any one matrix, over that typical error. GPTQ gives up to 1.5."""
 DOMINANT = 2.0
 """A direction dominates a matrix's error with this many times the variance that chance allows."""
 RUNAWAY_ROWS, RUNAWAY_ERROR, RUNAWAY_GAIN = 3, 40, 0.25

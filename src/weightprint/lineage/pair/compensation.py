@@ -72,13 +72,13 @@ def spread_of(a: Fingerprint, b: Fingerprint, link: Link) -> Spread:
     )
 
 
-def is_compensated(spreads: list[Spread]) -> bool:
-    """Whether the typical matrix has GPTQ's error: more than rounding's, and in all directions."""
+def compensation(spreads: list[Spread]) -> float | None:
+    """The typical matrix's error, if it is GPTQ's: more than rounding's, and in all directions."""
     if len(spreads) < th.TYPICAL_OF:
-        return False
-    least, most = th.COMPENSATED_BULK
+        return None
+    bulk, (least, most) = median(s.bulk for s in spreads), th.COMPENSATED_BULK
     is_even = median(s.total / max(s.bulk, 1) for s in spreads) <= th.COMPENSATED_EXCESS
-    return is_even and least < median(s.bulk for s in spreads) <= most
+    return bulk if is_even and least < bulk <= most else None
 
 
 def _is_writer(model: Fingerprint, name: str) -> bool:

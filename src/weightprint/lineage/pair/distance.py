@@ -15,7 +15,7 @@ from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.links import Link, Piece
 from weightprint.lineage.statistics import Doubles, line_distances, relative, squared
 
-from .compensation import Spread, by_outputs, is_compensated, spread_of
+from .compensation import Spread, by_outputs, compensation, spread_of
 from .smoothing import Unsmoothed, unsmooth
 
 State = Literal["equal", "rounded", "requantized", "changed"]
@@ -127,13 +127,13 @@ def _allow_for_calibration(
     smoothed = unsmooth(a, b, [m.link for m in measures])
     rows = {m.link: by_outputs(a, b, m.link) for m in measures if m.link not in smoothed}
     spreads = {link: spread_of(a, b, along) for link, along in rows.items() if along}
-    compensated = is_compensated(list(spreads.values()))
+    limit = th.COMPENSATED_TOLERANCE * (compensation(list(spreads.values())) or 0)
 
     def judged(m: Measure) -> Measure:
         if m.link in smoothed:
-            return _smoothed(a, b, m, smoothed[m.link], compensated)
-        if compensated and m.link in spreads and m.state != "equal":
-            return _compensated(a, b, m, spreads[m.link])
+            return _smoothed(a, b, m, smoothed[m.link], limit)
+        if limit and m.link in spreads and m.state != "equal":
+            return _compensated(a, b, m, spreads[m.link], limit)
         return m
 
     again = list(map(judged, measures))
@@ -152,8 +152,10 @@ def _allow_for_calibration(
     ]
 
 
-def _compensated(a: Fingerprint, b: Fingerprint, m: Measure, spread: Spread) -> Measure:
-    allowed = th.COMPENSATED_TOLERANCE**2 * m.noise
+def _compensated(
+    a: Fingerprint, b: Fingerprint, m: Measure, spread: Spread, limit: float
+) -> Measure:
+    allowed = limit**2 * m.noise
     # The columns' sketches cannot leave a row out.
     distance = spread.total**2 * m.noise if spread.runaway else m.squared_distance or 0
     state: State = "requantized" if is_rounded_alike(a, b, m.link) else "rounded"
@@ -170,12 +172,12 @@ def _compensated(a: Fingerprint, b: Fingerprint, m: Measure, spread: Spread) -> 
 
 
 def _smoothed(
-    a: Fingerprint, b: Fingerprint, m: Measure, rest: Unsmoothed, compensated: bool
+    a: Fingerprint, b: Fingerprint, m: Measure, rest: Unsmoothed, limit: float
 ) -> Measure:
     x, y = a.tensors[m.link.a.name], b.tensors[m.link.b.name]
     tolerance = _tolerance(x, y)
-    if compensated and by_outputs(a, b, m.link):
-        tolerance = th.COMPENSATED_TOLERANCE
+    if limit and by_outputs(a, b, m.link):
+        tolerance = limit
     elif rest.cells:
         tolerance *= _confidence_factor(x, rest.cells)
     edited = tuple(np.flatnonzero(rest.rows > tolerance).tolist())

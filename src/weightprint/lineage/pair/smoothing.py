@@ -15,6 +15,7 @@ from weightprint.fingerprint.projection import BINS, signs
 from weightprint.formats.roles import Role, roles_of
 from weightprint.grouping import grouped
 from weightprint.lineage import thresholds as th
+from weightprint.lineage.match.layers import layer_of
 from weightprint.lineage.match.links import Link
 from weightprint.lineage.statistics import Doubles, squared
 
@@ -42,8 +43,7 @@ def unsmooth(a: Fingerprint, b: Fingerprint, links: list[Link]) -> dict[Link, Un
         if all(tensor.decoder.is_float for tensor in copy.tensors.values()):
             continue
         roles, given = roles_of(original.tensors), dict(zip(turned, links, strict=True))
-        layers = grouped(turned, lambda x: (roles[x.a.name].stack, roles[x.a.name].layer))  # noqa: B023
-        for members in layers.values():
+        for members in grouped(turned, lambda link: layer_of(link.a.name)).values():
             layer = _Layer(original, copy, {link: roles[link.a.name] for link in members})
             if layer.is_understood():
                 found |= {given[link]: rest for link, rest in layer.unsmoothed()}
@@ -69,17 +69,18 @@ class _Layer:
 
     def unsmoothed(self) -> Iterator[tuple[Link, Unsmoothed]]:
         inputs: dict[Link, Doubles] = {}
-        outputs: dict[Link, Doubles] = {}
+        outputs: dict[Link, tuple[Doubles, Doubles]] = {}
         for maker, readers in self._channels():
             scales = self._scales(maker, readers)
-            if scales is None or not self._were_applied(scales, readers):
+            if scales is None or not any(self._shows(scales, link) for link in readers):
                 continue
             inputs |= dict.fromkeys(readers, scales)
             error = th.SMOOTHING_ROUNDING * th.LINE_TOLERANCE
             if self.roles[maker].projection == "norm":
                 yield maker, self._vector(maker, scales, error)
             else:
-                outputs[maker], reader = scales, self.copy.tensors[readers[0].b.name]
+                reader = self.copy.tensors[readers[0].b.name]
+                outputs[maker] = scales, self._scale_errors(readers[0])
                 error = max(error, reader.noise / reader.norm)
             for link, role in self.roles.items():
                 if role.is_bias and _place(role) == _place(self.roles[maker]):
@@ -121,15 +122,18 @@ class _Layer:
         scales = np.divide(above, below, out=np.ones(len(above)), where=below != 0, dtype=float)
         return scales if np.isfinite(scales).all() and scales.min() >= 0 < scales.max() else None
 
-    def _were_applied(self, scales: Doubles, readers: list[Link]) -> bool:
-        """A gain that was trained or edited leaves its readers no nearer once it is undone."""
-        before = after = 0.0
-        for link in readers:
-            columns = _by_rows(link).across()
-            x, y = columns.a.load(self.original).sketches, columns.b.load(self.copy).sketches
-            before += float(squared(y - x).sum())
-            after += float(np.square(y - x * scales[:, None]).sum())
-        return after < th.SMOOTHED_SHARE * before
+    def _scale_errors(self, reader: Link) -> Doubles:
+        """Rounding can change a column's norm by its whole error: it may empty a faint one."""
+        norms = _by_rows(reader).across().a.load(self.original).norms
+        noise = self.copy.tensors[reader.b.name].noise / np.sqrt(len(norms))
+        return np.divide(noise, norms, out=np.ones(len(norms)), where=norms > 0)
+
+    def _shows(self, scales: Doubles, reader: Link) -> bool:
+        """A gain that was trained or edited leaves its reader no nearer once it is undone."""
+        columns = _by_rows(reader).across()
+        x, y = columns.a.load(self.original).sketches, columns.b.load(self.copy).sketches
+        after = np.square(y - x * scales[:, None]).sum()
+        return bool(after < th.SMOOTHED_SHARE * squared(y - x).sum())
 
     def _vector(self, link: Link, scales: Doubles, error: float) -> Unsmoothed:
         x, y = self.original.values(link.a.name), self.copy.values(link.b.name)
@@ -138,13 +142,15 @@ class _Layer:
         distance = float(np.square(y * scales - x).sum())
         return Unsmoothed(distance / (float(squared(x).sum()) or distance or 1), error**2, 0)
 
-    def _matrix(self, link: Link, inputs: Doubles | None, outputs: Doubles | None) -> Unsmoothed:
-        """Hold diag(outputs)·B against A·diag(inputs)."""
+    def _matrix(
+        self, link: Link, inputs: Doubles | None, outputs: tuple[Doubles, Doubles] | None
+    ) -> Unsmoothed:
+        """Hold diag(outputs)·B against A·diag(inputs). The outputs' scales come with errors."""
         rows, columns = _by_rows(link), _by_rows(link).across()
         a, b = rows.a.load(self.original), rows.b.load(self.copy)
         a_columns = columns.a.load(self.original)
         across = np.ones(len(a_columns)) if inputs is None else inputs
-        down = np.ones(len(b)) if outputs is None else outputs
+        down, doubt = outputs or (np.ones(len(b)), np.zeros(len(b)))
         expected, restored = a_columns.sketches * across[:, None], b.sketches * down[:, None]
         if outputs is None:
             errors = columns.b.load(self.copy).sketches - expected
@@ -160,7 +166,8 @@ class _Layer:
         middle, reach = (across.max() + across.min()) / 2, np.ptp(across) / 2 * a.norms
         by_norm = (np.abs(norms - middle * a.norms) - reach) / th.LINE_TOLERANCE
         by_sketch = np.linalg.norm(restored - middle * a.sketches, axis=1) / th.LINE_TOLERANCE
-        excess = np.maximum(by_norm, by_sketch - reach) / np.sqrt(noise.clip(noise.mean() or 1))
+        unit = np.sqrt(noise.clip(noise.mean() or 1)) + doubt * b.norms
+        excess = np.maximum(by_norm, by_sketch - reach) / unit
         distance = float(np.square(errors).sum())
         return Unsmoothed(distance / size, float(noise.sum()) / size, errors.size, excess)
 

@@ -69,11 +69,7 @@ def count_differences(found: Alignment) -> Differences:
     by_type = grouped(found.measures, lambda m: found.b.tensors[m.link.b.name].storage).values()
     is_complete = not unread_share(found.a) + unread_share(found.b)
     is_moved = found.is_rearranged or bool(set(found.changes) - {"renamed"})
-    margins = (
-        relative(m.allowed - (m.squared_distance or 0), m.squared_norm_a)
-        for m in found.measures
-        if m.allowed > (m.squared_distance or 0)
-    )
+    margins = (relative(m.hidden, m.squared_norm_a) for m in found.measures)
     return Differences(
         equal=states["equal"],
         rounded=states["rounded"],

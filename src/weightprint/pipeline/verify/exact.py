@@ -7,6 +7,7 @@ from dataclasses import replace
 from weightprint.errors import UsageError, first_few
 from weightprint.formats import encodings
 from weightprint.formats.checkpoint.reader import read_checkpoint
+from weightprint.formats.encodings.scaled import CALIBRATION
 from weightprint.formats.model import Checkpoint
 from weightprint.lineage import sentences
 from weightprint.lineage.evidence import Differences
@@ -48,8 +49,9 @@ async def check_exactly(
         for files, checkpoint in ((base_files, before), (model_files, after)):
             for name in checkpoint.files:
                 await (await files.open(name)).ensure_unchanged()
-    edited = [name for name, excuse in _caveats(check, copy).items() if not excuse]
-    doubts, sketched = list(_doubts(check, copy, before, after)), count_differences(aligned)
+    caveats = _caveats(check, copy, aligned)
+    edited = [name for name, excuse in caveats.items() if not excuse]
+    doubts, sketched = list(_doubts(check, caveats, before, after)), count_differences(aligned)
     # Where not every value could be checked, what the sketches show still stands.
     found = replace(sketched, changed=tuple(edited) or sketched.changed, is_complete=False)
     if not doubts:
@@ -60,6 +62,7 @@ async def check_exactly(
     listed = [f"Changes: {', '.join(pair.changes)}."] if pair.changes else []
     summaries = {
         "rearranged": [sentences.kind(found, rule), *listed],
+        "changed": [] if edited else [sentences.kind(found, rule)],
         "rounded": [f"All {count:,} values lie within a rounding of the base's."],
         "equal": [f"All {count:,} values equal the base's."],
     }
@@ -78,18 +81,21 @@ async def _read(source: Source) -> tuple[OpenModel, Checkpoint]:
     return OpenModel(source, {matrix.name: matrix for matrix in checkpoint.matrices}), checkpoint
 
 
-def _caveats(check: ValueCheck, copy: OpenModel) -> dict[str, str]:
+def _caveats(check: ValueCheck, copy: OpenModel, aligned: Alignment) -> dict[str, str]:
     """For each tensor out of bounds, the honest method that could be the cause, if there is one.
 
     A quantizer treats the tensors of one type alike, so it explains only a majority of them.
+    A smoothing also moves tensors that are not quantized, and the sketches show which.
     """
     kinds = {name: copy.matrices[name].encoding.kind for name in check.tallies}
     misfits = {name: kind for name, kind in kinds.items() if check.tallies[name].outside}
     every, failed = Counter(kinds.values()), Counter(misfits.values())
-    return {
+    by_type = {
         name: encodings.DECODERS[kind].caveat if 2 * failed[kind] > every[kind] else ""
         for name, kind in misfits.items()
     }
+    smoothed = (m for m in aligned.measures if m.calibration == "smoothed" and m.state != "changed")
+    return by_type | {m.link.b.name: CALIBRATION for m in smoothed if m.link.b.name in misfits}
 
 
 def _misfits(check: ValueCheck, names: Sequence[str]) -> Iterator[str]:
@@ -104,11 +110,10 @@ def _misfits(check: ValueCheck, names: Sequence[str]) -> Iterator[str]:
         yield f"So do values in {len(rest)} more tensors."
 
 
-def _doubts(check: ValueCheck, copy: OpenModel, *checkpoints: Checkpoint) -> Iterator[str]:
+def _doubts(check: ValueCheck, caveats: dict[str, str], *checkpoints: Checkpoint) -> Iterator[str]:
     """What could not be checked, or could be the quantizer's own doing."""
-    caveats = {name: why for name, why in _caveats(check, copy).items() if why}
-    yield from _misfits(check, list(caveats))
-    for caveat in sorted(set(caveats.values())):
+    yield from _misfits(check, [name for name, why in caveats.items() if why])
+    for caveat in sorted(set(caveats.values()) - {""}):
         yield f"An edit does that. So does {caveat}, which sets no bound on a single value."
     unread = [entry.name for one in checkpoints for entry in one.skipped if entry.unread_values]
     for names, problem in (
