@@ -34,6 +34,8 @@ class Matches:
     """Distinct matrices whose norms agree, and for which a second signal confirms that."""
     unconfirmed: int = 0
     """Those with no second signal."""
+    narrowed: int = 0
+    """Matrices of two sizes whose norms agree, in the lines that another matrix gave away."""
     same_values: bool = False
     """Whether both hold the same tensors, under whatever names."""
 
@@ -77,6 +79,14 @@ class OneWayChanges:
     """Those of the unmatched that write almost nothing to the residual stream."""
     untrained_layers: bool = False
     """Whether the unmatched layers are as initialised, or were trained with another model."""
+    wider: Side | None = None
+    """The only model with hidden dimensions, neurons or heads that the other lacks."""
+    trained_extras: float = 0
+    """The share of its matrices in which those lines look like the others, and not like padding."""
+    copied_extras: float = 0
+    """The share in which they repeat the others."""
+    upcycled: Side | None = None
+    """The model whose experts are copies of the other's dense matrices."""
     unit_gains: tuple[int, int] = (0, 0)
     """Under a rotation, how many norm gains of each are all ones."""
     pruned: Side | None = None
@@ -92,6 +102,8 @@ class Training:
     """What the difference between two models shows, taken as the work of an optimizer."""
 
     fork: Fork | None = None
+    rough_fork: Fork | None = None
+    """From too few matrices to show a direction, but enough to cast doubt on one."""
     drift: float = 0
     """Of the median changed matrix."""
     similarity: float = 1

@@ -16,7 +16,7 @@ def judge_kinship(found: Matches) -> Ruling[Verdict]:
     quorum = min(max(th.PROFILE_SHARE * min(found.matrices), least), most)
     is_read = max(found.unread) <= th.UNREAD_LIMIT
     if found.by_norms >= quorum:
-        return Ruling("related", "disguised")
+        return Ruling("related", "narrowed" if found.narrowed else "disguised")
     if len(found.scores) >= th.SEVERAL or (is_read and 2 * len(found.scores) > max(found.matrices)):
         return Ruling("related", "content")
     if found.same_values and not any(found.unread):
@@ -56,6 +56,12 @@ def one_way_signs(found: OneWayChanges) -> Iterator[Ruling[Side]]:
         yield Ruling("a" if in_a < in_b else "b", "vocabulary")
     if found.deeper and (rule := _depth_rule(found)):
         yield Ruling(found.deeper if rule == "selection" else OTHER_SIDE[found.deeper], rule)
+    if found.wider and found.copied_extras > th.EXTRAS_SHARE:
+        yield Ruling(OTHER_SIDE[found.wider], "widened")
+    elif found.wider and found.trained_extras > th.EXTRAS_SHARE:
+        yield Ruling(found.wider, "narrowed")
+    if found.upcycled:
+        yield Ruling(OTHER_SIDE[found.upcycled], "experts")
     if min(found.unit_gains) == 0 < max(found.unit_gains):
         yield Ruling("a" if found.unit_gains[1] else "b", "folded gains")
     if found.pruned:
@@ -95,6 +101,8 @@ def direct(changes: OneWayChanges, training: Training) -> Ruling[Side | None]:
         return Ruling(None, "siblings")
     if signs := all_signs(changes, fork):
         sides = {sign.outcome for sign in signs}
+        if training.rough_fork and has_moved(training.rough_fork, signs[0].outcome):
+            return Ruling(None, "table moved")
         return signs[0] if len(sides) == 1 else Ruling(None, "disagree")
     if fork:
         return Ruling(None, "uncertain")
@@ -113,6 +121,12 @@ def are_siblings(fork: Fork) -> bool:
     """Whether each has clearly moved from the fork."""
     nearer = min(fork.position, 1 - fork.position)
     return nearer - th.SIBLING_Z * fork.error > th.SIBLING_POSITION
+
+
+def has_moved(fork: Fork, side: Side) -> bool:
+    """Whether this side has clearly moved further from the fork than an ancestor seems to."""
+    position = fork.position if side == "a" else 1 - fork.position
+    return position - th.REVERSAL_Z * fork.error > th.PARENT_POSITION
 
 
 def rules_out_b(fork: Fork, least_z: float = th.REVERSAL_Z) -> bool:

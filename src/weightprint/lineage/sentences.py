@@ -20,6 +20,9 @@ SIGNS = {
     "silent layers": "The extra layers of {new} pass their input on almost as is.",
     "untrained layers": "The extra layers of {new} were not trained with its others.",
     "selection": "The layers of {new} are a selection of those of {old}.",
+    "narrowed": "{new} keeps some of the hidden dimensions, neurons or heads of {old}.",
+    "widened": "{new} repeats hidden dimensions, neurons or heads that {old} has once.",
+    "experts": "The experts of {new} are copies of the feed-forward matrices of {old}.",
     "folded gains": "{new} has its norm gains folded into its matrices.",
     "pruned": "{new} is pruned: it lacks small weights that {old} has.",
     "removal": "Part of {old} was taken away in {new}: its lines only lost norm.",
@@ -27,6 +30,8 @@ SIGNS = {
     "({fork}).",
     "siblings": "Each has moved from a common ancestor ({fork}).",
     "uncertain": "The two alone do not show which came first ({fork}).",
+    "table moved": "The model whose shape would make it the parent has a change of its own in its "
+    "token table, so both may come from a third.",
     "far": "The two are too far apart to show which came first.",
     "no sign": "The two alone do not show which came first.",
     "shared start": "The two are so far apart that a shared initialisation would explain what "
@@ -40,6 +45,8 @@ def kinship(found: Matches, rule: str, names: tuple[str, str]) -> str:
     return {
         "disguised": f"{found.linked} of {min(in_a, in_b)} matrices match under a disguise, "
         f"{found.by_norms} of them by their norms.",
+        "narrowed": f"{found.linked} of {min(in_a, in_b)} matrices match in the lines that both "
+        f"have: {found.linked - found.by_norms} by content, and {found.by_norms} by their norms.",
         "content": f"{found.linked} of the {in_b} matrices of {b} match by content (z = "
         f"{min(found.scores, default=0):.0f} or more in those checked; "
         f"chance stays under {th.MATCH_Z:.0f}).",
@@ -129,6 +136,11 @@ def remarks(found: Alignment, names: tuple[str, str]) -> Iterator[str]:
         yield f"{count} tensors trade scales that cancel, as in AWQ and SmoothQuant."
     if "permuted" in found.changes:
         yield "Rows or columns were permuted; drift is measured with that undone, where it can be."
+    if any(link.basis == "norms" for link in found.narrowed):
+        yield (
+            "Matrices that were cut along both axes keep no line whole, so drift cannot be "
+            "measured. Similarity is that of the other matrices."
+        )
     if "rotated" in found.changes:
         yield "One axis was rotated: norms along the other agree, and drift cannot be measured."
     if scaled := found.rescaled:

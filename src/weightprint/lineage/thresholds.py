@@ -66,6 +66,30 @@ SAME_NORMS, OTHER_NORMS = 0.02, 0.15
 SHUFFLE_GAIN = 10
 """Norms were permuted if sorting brings them this many times closer."""
 
+# Models of two widths. Set on the Llama family of `benchmarks.reshaped`.
+
+SHARED_TOKENS = 0.9
+"""Token tables are compared by column if one has this share of the other's rows."""
+COMMON_PATTERNS, MATRICES_PER_PATTERN = 8, 8
+"""Principal components of the norms that are set aside: this many, or one for so many matrices."""
+NARROWED_Z, NARROWED_NORMS = 5.0, 0.3
+"""The least z-score and the least correlation of what is left. A line that keeps a quarter of its
+values gives 0.5, and chance reaches that z-score once in three million pairs of matrices."""
+LIKE_KEPT, LIKE_KEPT_IN_PLACE = (4, 4), (1.25, 2)
+"""Lines that were cut have the median norm and the scatter of norms of those that were kept, within
+these factors. The second pair holds where padding could have left the kept lines as they stand."""
+PADDED_IN_PLACE = 0.3
+"""That is where this share kept their places: padding a fused QKV leaves a third."""
+DRAWN_SCATTER = 2
+"""Norms that scatter less than this many times as far as chance has them may be freshly drawn."""
+OWN_LINE_GAP = 10
+"""A line has no counterpart if its 1 − cosine is this many times that of the median line."""
+EXTRAS_SHARE = 0.5
+"""The share of narrowed matrices that must agree on what their extra lines are."""
+DIMENSION_FREEDOM = 40
+"""The SimHash of one column has 14 degrees of freedom, and comes close by chance as often as 50
+independent bits do. Trained tables favour some directions, and so count for fewer."""
+
 # The verdict
 
 SEVERAL = 3

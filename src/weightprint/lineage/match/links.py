@@ -101,6 +101,10 @@ class Link:
     def is_factored(self) -> bool:
         return bool(self.a.factor or self.b.factor)
 
+    @property
+    def ends(self) -> tuple[Piece, Piece]:
+        return self.a, self.b
+
     def across(self) -> "Link":
         return replace(self, a=self.a.across(), b=self.b.across())
 

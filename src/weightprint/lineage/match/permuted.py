@@ -8,6 +8,7 @@ import numpy as np
 from weightprint.fingerprint.model import Fingerprint, Lines
 from weightprint.fingerprint.projection import BINS
 from weightprint.formats.encodings.base import Floats, Indices
+from weightprint.formats.roles import role_of
 from weightprint.grouping import shared_groups
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import agreement, directions, gram, line_distances, unit
@@ -26,9 +27,7 @@ def match_reordered(matching: Matching) -> None:
     a, b = matching.a, matching.b
     for place, link in enumerate(matching.links):
         if link.is_plain and link.cosine < th.SETTLED:
-            mended = _relink(a, b, link.a, link.b) or _relink(
-                a, b, link.a.across(), link.b.across()
-            )
+            mended = relink(a, b, link.a, link.b) or relink(a, b, link.a.across(), link.b.across())
             if mended and mended.cosine > link.cosine:
                 matching.links[place] = mended
         elif isinstance(link.a.index, slice) and link.b.index is None:
@@ -45,7 +44,7 @@ def match_reordered(matching: Matching) -> None:
             # The larger of two may be a fused tensor that other parts have a share in.
             taken_a = x.name in matching.linked_a and x.count(a) <= y.count(b)
             taken_b = y.name in matching.linked_b and y.count(b) <= x.count(a)
-            if not (taken_a or taken_b) and (found := _relink(a, b, x, y)):
+            if not (taken_a or taken_b) and (found := relink(a, b, x, y)):
                 matching.offer([found])
 
 
@@ -53,7 +52,8 @@ def _around_insertion(a: Fingerprint, b: Fingerprint, link: Link) -> Link:
     """A link to a run of lines of `a`, mended if `a` has its extra lines inside that run."""
     whole = replace(link.a, index=None)
     count, extra = link.b.count(b), whole.count(a) - link.b.count(b)
-    if not 0 < extra < count:  # Otherwise it is one part of a fused tensor.
+    is_namesake = role_of(link.a.name).projection == role_of(link.b.name).projection != "other"
+    if extra <= 0 or not (extra < count or is_namesake):  # It is one part of a fused tensor.
         return link
     pool, wanted = whole.load(a), link.b.load(b)
     early, late = line_distances(pool[:count], wanted), line_distances(pool[extra:], wanted)
@@ -66,7 +66,7 @@ def _around_insertion(a: Fingerprint, b: Fingerprint, link: Link) -> Link:
         cosine = agreement(pool[index], wanted).cosine
         link = Link(replace(whole, index=index), link.b, "sketch", cosine)
     # Lines that were inserted in several places take a search.
-    scattered = _relink(a, b, whole, link.b) if link.cosine < th.SETTLED else None
+    scattered = relink(a, b, whole, link.b) if link.cosine < th.SETTLED else None
     is_better = scattered and 1 - scattered.cosine < MENDED_SHARE * (1 - link.cosine)
     return scattered if scattered and is_better else link
 
@@ -91,9 +91,9 @@ def _likeliest(likeness: Floats) -> Iterator[tuple[int, int]]:
     return zip(rows[order].tolist(), columns[order].tolist(), strict=True)
 
 
-def _relink(a: Fingerprint, b: Fingerprint, x: Piece, y: Piece) -> Link | None:
+def relink(a: Fingerprint, b: Fingerprint, x: Piece, y: Piece) -> Link | None:
     if x.count(a) < y.count(b):
-        link = _relink(b, a, y, x)
+        link = relink(b, a, y, x)
         return link.swapped() if link else None
     pool, wanted = x.load(a), y.load(b)
     located = locate(pool, wanted)
@@ -124,6 +124,12 @@ def locate(pool: Lines, wanted: Lines) -> tuple[Indices, Floats] | None:
         return None
     cosines = np.einsum("ij,ij->i", known[index], asked)
     return index, np.where(cosines < -th.IN_PLACE / 2, -1, 1).astype(np.float32)
+
+
+def are_copies(pool: Lines, wanted: Lines) -> bool:
+    """Whether most of the wanted lines repeat lines of the pool, at any scale."""
+    known, asked = _whitened(directions(pool), directions(wanted))
+    return _are_found(known, asked[:: -(-len(asked) // SAMPLE_LINES)])
 
 
 def _whitened(known: Floats, asked: Floats) -> tuple[Floats, Floats]:

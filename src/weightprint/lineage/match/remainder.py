@@ -16,6 +16,7 @@ from weightprint.lineage.statistics import is_constant, is_testable, unit
 
 from .layers import Layer, layer_of
 from .links import SEARCH_LIMIT, Link, LinkedTensors, Matching, Piece, dimensions
+from .narrowed import known_orders
 from .splits import match_split_biases
 
 
@@ -68,6 +69,8 @@ def _match_by_name(matching: Matching, layers: list[tuple[Layer, Layer]]) -> Non
     roles_b = roles_of(b.tensors)
     by_role = grouped(roles_of(a.tensors).items(), key=lambda entry: entry[1])
 
+    orders = known_orders(matching)
+
     def namesake(role: Role, name: str) -> TensorSummary | None:
         holders = by_role.get(role, [])
         return a.tensors.get(holders[0][0] if len(holders) == 1 else name)
@@ -79,16 +82,28 @@ def _match_by_name(matching: Matching, layers: list[tuple[Layer, Layer]]) -> Non
             for source, _ in sources[layer]:
                 moved = replace(role, stack=source[0], layer=source[1])
                 if x := namesake(moved, tensor.name if source == layer else ""):
-                    _link_namesakes(matching, x, tensor)
+                    _link_namesakes(matching, x, tensor, orders)
         elif layer not in mapped_a:
             x = namesake(role, tensor.name)
             if x and x.name not in matching.linked_a:
-                _link_namesakes(matching, x, tensor)
+                _link_namesakes(matching, x, tensor, orders)
 
 
-def _link_namesakes(matching: Matching, x: TensorSummary, y: TensorSummary) -> None:
+def _link_namesakes(
+    matching: Matching, x: TensorSummary, y: TensorSummary, orders: dict[tuple[int, int], Link]
+) -> None:
     if dimensions(x) == dimensions(y):
         matching.add(Link(Piece(x.name), Piece(y.name), "name", 0.0))
+    elif x.is_vector and y.is_vector and (known := orders.get((x.columns, y.columns))):
+        left, right = (
+            Piece(x.name, "columns", known.a.index),
+            Piece(y.name, "columns", known.b.index),
+        )
+        ends = (left, matching.a), (right, matching.b)
+        u, v = unit(np.stack([model.values(p.name)[p.positions(model)] for p, model in ends]))
+        # The heads of a layer may be as many lines as the hidden axis, yet other ones were kept.
+        if u @ v > th.ALIKE:
+            matching.add(Link(left, right, "name", 0.0))
     elif x.is_vector and y.is_vector and role_of(y.name).projection == "head":
         common = slice(min(x.columns, y.columns))
         left, right = Piece(x.name, "columns", common), Piece(y.name, "columns", common)

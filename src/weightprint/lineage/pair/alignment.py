@@ -9,18 +9,20 @@ from weightprint.fingerprint.model import Fingerprint
 from weightprint.formats.roles import role_of
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.copies import drop_second_copies
+from weightprint.lineage.match.experts import into_experts, is_upcycled, match_experts
 from weightprint.lineage.match.factors import fold_factors
 from weightprint.lineage.match.in_order import match_matrices
 from weightprint.lineage.match.layers import Extras, Layer, extra_layers, layer_of, map_layers
 from weightprint.lineage.match.layouts import match_layouts
-from weightprint.lineage.match.links import Link, Matching, Piece
+from weightprint.lineage.match.links import Link, Matching
+from weightprint.lineage.match.narrowed import is_narrowed_by_norms, match_narrowed, selections
 from weightprint.lineage.match.norms import has_rescaled_norms, has_shuffled_norms, match_profiles
 from weightprint.lineage.match.permuted import match_reordered
 from weightprint.lineage.match.places import is_rearranged
 from weightprint.lineage.match.remainder import match_the_rest
 from weightprint.lineage.match.splits import match_splits
 from weightprint.lineage.statistics import is_testable
-from weightprint.results import Change
+from weightprint.results import Change, Side
 
 from .distance import Measure, measure
 
@@ -34,8 +36,10 @@ def search(a: Fingerprint, b: Fingerprint) -> Matching:
     match_splits(matching)
     match_matrices(matching)
     match_reordered(matching)
+    match_experts(matching)
     drop_second_copies(matching)
     match_profiles(matching)
+    match_narrowed(matching)
     return matching
 
 
@@ -106,7 +110,7 @@ class Alignment:
     def coverage(self) -> tuple[float, float]:
         replaced = set(self.replaced)
         kept = [link for link in self.links if link not in replaced]
-        return _share(self.a, [x.a for x in kept]), _share(self.b, [x.b for x in kept])
+        return _share(self.a, self.b, kept), _share(self.b, self.a, [x.swapped() for x in kept])
 
     @cached_property
     def resized_vocabulary(self) -> Link | None:
@@ -125,6 +129,21 @@ class Alignment:
         return [max(t.rows for t in model.tensors.values()) for model in (self.a, self.b)]
 
     @cached_property
+    def narrowed(self) -> list[Link]:
+        """The matrices that have fewer hidden dimensions, neurons or heads on one side."""
+        links = selections(self.a, self.b, self.links)
+        links += [link for link in self.links if is_narrowed_by_norms(self.a, self.b, link)]
+        # Under meaningless names, two could be a token table and a head with fewer tokens.
+        return links if len(links) >= th.SEVERAL else []
+
+    @cached_property
+    def upcycled(self) -> Side | None:
+        """The side whose experts are copies of the other's feed-forward matrices."""
+        if is_upcycled(self.a, self.links):
+            return "b"
+        return "a" if is_upcycled(self.b, [link.swapped() for link in self.links]) else None
+
+    @cached_property
     def rescaled(self) -> list[Measure]:
         scaled = [m for m in self.measures if m.unscaled_distance is not None]
         # A rescaling that keeps the model's outputs takes two matrices; one alone is an edit.
@@ -137,16 +156,23 @@ class Alignment:
     @cached_property
     def changes(self) -> tuple[Change, ...]:
         rotated = sum(link.basis == "rotation" for link in self.links) >= th.SEVERAL
+        # To pick some lines is one change, in whatever order they were put.
+        whole = (x for x in self.links if x.a.count(self.a) == x.b.count(self.b))
+        is_moved = any(map(_is_moved, whole if self.narrowed else self.links))
+        tables = (x for x in self.narrowed if x.basis == "sketch")
         found: dict[Change, bool] = {
             "renamed": self._is_renamed(),
             "layers-dropped": bool(self.extras_a),
             "layers-added": bool(self.extras_b),
-            "vocabulary-resized": self.resized_vocabulary is not None,
-            "permuted": any(map(_is_moved, self.links)) or (rotated and self._hides_permutation()),
+            "vocabulary-resized": self.resized_vocabulary is not None
+            or any(x.a.length(self.a) != x.b.length(self.b) for x in tables),
+            "permuted": is_moved or (rotated and self._hides_permutation()),
             "rotated": rotated,
             "rescaled": bool(self.rescaled)
             or self.is_negated
             or (not rotated and self._hides_rescaling()),
+            "narrowed": bool(self.narrowed),
+            "experts-added": self.upcycled is not None,
         }
         return tuple(change for change, seen in found.items() if seen)
 
@@ -165,6 +191,8 @@ class Alignment:
 
     def _hides_rescaling(self) -> bool:
         hidden = [m.link for m in self.measures if m.squared_distance is None and m.lines > 1]
+        a, b = self.a.tensors, self.b.tensors
+        hidden = [x for x in hidden if a[x.a.name].size == b[x.b.name].size]
         return has_rescaled_norms(self.a, self.b, hidden[:SAMPLED])
 
     def _is_renamed(self) -> bool:
@@ -177,15 +205,18 @@ class Alignment:
             )
 
         kept = [link for link in self.links if keeps_name(link)]
+        if self.upcycled:
+            kept += into_experts(self.a, self.links)
+            kept += [x.swapped() for x in into_experts(self.b, [x.swapped() for x in self.links])]
         kept_a, kept_b = {link.a.name for link in kept}, {link.b.name for link in kept}
         return any(x.a.name not in kept_a and x.b.name not in kept_b for x in self.links)
 
 
-def _share(model: Fingerprint, pieces: list[Piece]) -> float:
+def _share(model: Fingerprint, other: Fingerprint, links: list[Link]) -> float:
     covered: Counter[str] = Counter()
-    for piece in pieces:
+    for piece, counterpart in (link.ends for link in links):
         lines = piece.count(model) if piece.index is None else len(piece.positions(model))
-        covered[piece.name] += lines * piece.length(model)
+        covered[piece.name] += lines * min(piece.length(model), counterpart.length(other))
         if piece.factor:
             covered[piece.factor.name] += model.tensors[piece.factor.name].size
     sizes = {name: tensor.size for name, tensor in model.tensors.items()}

@@ -114,11 +114,16 @@ def _mirrored(fork: Fork) -> Fork:
 def _overall(found: Alignment) -> tuple[float | None, float | None, float | None]:
     """Cosine, drift and ‖B‖/‖A‖ over the tensors whose values line up, if most matrices do."""
     lined_up = [m for m in found.measures if m.squared_distance is not None]
+    hidden = sum(m.squared_distance is None for m in found.measures if m.lines > 1)
+    if is_cut := bool(found.narrowed and hidden):
+        lined_up = [m for m in lined_up if m.lines > 1]
     squared_distance = math.fsum(m.squared_distance or 0 for m in lined_up)
     left = math.fsum(m.squared_norm_a for m in lined_up)
     right = math.fsum(m.squared_norm_b for m in lined_up)
-    hidden = sum(m.squared_distance is None for m in found.measures if m.lines > 1)
-    if not (left and right) or hidden > sum(m.lines > 1 for m in lined_up):
+    if not (left and right) or (not is_cut and hidden > sum(m.lines > 1 for m in lined_up)):
         return None, None, None
+    if is_cut:
+        # What lines up still tells the nearest of several wide models, but not that none changed.
+        return cosine(left, right, squared_distance), None, None
     drift = relative(squared_distance, left)
     return cosine(left, right, squared_distance), drift, math.sqrt(right / left)

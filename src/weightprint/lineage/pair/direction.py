@@ -21,12 +21,14 @@ from weightprint.lineage.statistics import (
 from weightprint.results import Kind
 
 from .alignment import Alignment
+from .width import with_width
 
 SAMPLED = 4
 
 
 def find_one_way_changes(found: Alignment, kind: Kind | None) -> OneWayChanges:
     facts = _precision(found) if kind == "quantized" else OneWayChanges()
+    facts = replace(with_width(facts, found), upcycled=found.upcycled)
     if link := found.resized_vocabulary:
         sizes = link.a.count(found.a), link.b.count(found.b)
         larger = (found.b, link.b) if sizes[0] < sizes[1] else (found.a, link.a)

@@ -100,7 +100,9 @@ def measure_training(found: Alignment, changes: list[LineChanges], similarity: f
     is_disguised = not {"rescaled", "rotated"}.isdisjoint(found.changes)
     is_enough = len(estimates) >= max(2 * th.FORK_MATRICES, len(changes) / 4)
     fork = _fork(estimates, drift) if is_enough and not is_disguised else None
-    return Training(fork=fork, drift=drift, similarity=similarity)
+    # A narrowed model may keep whole lines in its token table alone.
+    rough = _fork(estimates, drift) if estimates and found.narrowed and not is_enough else None
+    return Training(fork=fork, rough_fork=rough, drift=drift, similarity=similarity)
 
 
 def _is_quantized(found: Alignment, lines: LineChanges) -> bool:

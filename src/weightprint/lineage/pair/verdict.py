@@ -9,6 +9,7 @@ from weightprint.grouping import grouped
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.evidence import Differences, Matches
 from weightprint.lineage.match.links import Link, Matching
+from weightprint.lineage.match.narrowed import is_narrowed_by_norms
 from weightprint.lineage.statistics import (
     agreement,
     is_learned,
@@ -42,6 +43,7 @@ def count_matches(matching: Matching) -> Matches:
         strong=tuple(link.b.name for link in strong),
         linked=len({link.b.name for link in matching.links}),
         by_norms=len({a.tensors[link.a.name].hash for link in by_norms}),
+        narrowed=sum(is_narrowed_by_norms(a, b, link) for link in by_norms),
         unconfirmed=len({link.b.name for link in matching.unconfirmed}),
         same_values=bool(a.tensors) and _hashes(a) == _hashes(b),
     )

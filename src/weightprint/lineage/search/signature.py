@@ -11,12 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weightprint.fingerprint.model import Fingerprint, Lines, TensorSummary
-from weightprint.fingerprint.projection import BINS
+from weightprint.fingerprint.projection import BINS, fold, signs
 from weightprint.formats.encodings.base import Floats
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.in_order import SIMHASH_BITS
 from weightprint.lineage.match.links import AXES, Piece, dimensions, spread
-from weightprint.lineage.statistics import directions, gram, matrices_of, norm_profile, squared
+from weightprint.lineage.match.narrowed import hidden_lines
+from weightprint.lineage.statistics import (
+    directions,
+    gram,
+    matrices_of,
+    norm_profile,
+    squared,
+    unit,
+)
 
 K = TypeVar("K")
 
@@ -25,6 +33,7 @@ CODE = np.dtype([("key", "<u4"), ("free", "<u4"), ("bits", "<u8", 4)])
 LOCATOR = np.dtype(("<f4", 64 * BINS))
 STORED_TENSORS = 32
 STORED_INVARIANTS = 8
+STORED_DIMENSIONS = 24
 ASKED_TENSORS = 512
 GRAM_LINES = 1 << 18
 """The largest vocabulary. A longer table is screened by its first lines, to bound memory."""
@@ -46,6 +55,7 @@ def signature(model: Fingerprint) -> bytes:
         *map(_simhash, tensors),
         *(lead(piece.load(model, BINS), piece.length(model)) for piece in leads),
         *_invariants(model, tensors[:STORED_INVARIANTS]),
+        *_dimensions(model, STORED_DIMENSIONS),
     ]
     return _locator(model).astype("<f4").tobytes() + b"".join(codes)
 
@@ -61,6 +71,7 @@ def shortlist(model: Fingerprint, catalogue: Iterable[tuple[K, bytes]]) -> list[
         *map(_simhash, matrices),
         *(lead(model.rows(tensor.name, BINS), tensor.columns) for tensor in asked),
         *_invariants(model, asked[: 8 * STORED_INVARIANTS]),
+        *_dimensions(model, 4 * STORED_DIMENSIONS),
     ]
     locator = _locator(model)
     passed = [
@@ -147,6 +158,25 @@ def _invariants(model: Fingerprint, tensors: list[TensorSummary]) -> Iterator[by
             norms = piece.across().load(model, SIMHASH_BITS - len(pattern)).norms
             values = np.concatenate([pattern, norm_profile(norms)])
             yield _signs("invariant", piece.count(model), values, th.INVARIANT_FREEDOM)
+
+
+def _dimensions(model: Fingerprint, count: int) -> Iterator[bytes]:
+    """SimHashes of single columns of the token table, which narrowing leaves whole.
+
+    Those with the largest first bin are taken, so that two models take the same ones among those
+    that both have (consistent sampling). The other bins make the code.
+    """
+    if not (piece := hidden_lines(model)) or piece.length(model) < BINS:
+        return
+    cells = directions(piece.load(model))
+    # A column's mean adds a multiple of this to its sketch, in strangers too.
+    constant = unit(fold(np.ones((piece.length(model), 1), np.float32)).T)
+    cells = unit(cells - cells @ constant.T @ constant)
+    planes = signs((BINS - 1) * SIMHASH_BITS).reshape(BINS - 1, -1)
+    for line in cells[np.argsort(-cells[:, 0], kind="stable")[:count]]:
+        if line.any():
+            bits = np.packbits(line[1:] @ planes > 0).tobytes()
+            yield _code("dimension", (0, 0), th.DIMENSION_FREEDOM, bits)
 
 
 def _locator(model: Fingerprint) -> Floats:
