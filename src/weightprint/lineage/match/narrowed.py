@@ -17,6 +17,7 @@ from .links import AXES, SEARCH_LIMIT, Link, LinkedTensors, Matching, Piece, spr
 from .permuted import relink
 from .places import FUSED_ORDER
 
+PATTERN_SAMPLE = 256
 LISTS = ("embedding", "position", "head", "router")
 """Their rows are tokens, positions, classes or experts. To have fewer is not to be narrower."""
 
@@ -81,7 +82,11 @@ def known_orders(matching: Matching) -> dict[tuple[int, int], Link]:
 def match_narrowed(matching: Matching) -> None:
     """Link free matrices of other shapes whose norms agree along an axis with a known order."""
     a, b = matching.a, matching.b
-    if not (matching.linked_a.free_matrices() and matching.linked_b.free_matrices()):
+    sizes_a, sizes_b = (
+        {tensor.size for tensor in linked.free_matrices()}
+        for linked in (matching.linked_a, matching.linked_b)
+    )
+    if not (sizes_a and sizes_b) or sizes_a == sizes_b:
         return
     _match_tables(matching)
     for (count_a, count_b), known in known_orders(matching).items():
@@ -129,8 +134,7 @@ def partial_correlations(left: Floats, right: Floats) -> Floats:
     table could favour the same ones. What is left belongs to one matrix.
     """
     count = min(th.COMMON_PATTERNS, min(len(left), len(right)) // th.MATRICES_PER_PATTERN)
-    # The eigenvectors of the smaller Gram matrix give the same components as an SVD, faster.
-    both = np.concatenate([left[1:], right[1:]])
+    both = np.concatenate([left[1:PATTERN_SAMPLE], right[1:PATTERN_SAMPLE]])
     patterns = np.linalg.eigh(both @ both.T).eigenvectors[:, len(both) - count :].T @ both
     given = np.linalg.qr(np.concatenate([left[:1], patterns]).T).Q
     x, y = (unit(side[1:] - side[1:] @ given @ given.T) for side in (left, right))

@@ -78,6 +78,12 @@ class Alignment:
         match_the_rest(matching, layers, disguised)
         # A tensor that the other side did not read may well be there. An emptied one is not.
         skipped_a, skipped_b = ({t.name for t in x.skipped if t.unread_values} for x in (a, b))
+        # Nothing shows which values of its bias a matrix kept that was cut along both axes.
+        for link in filter(lambda link: is_narrowed_by_norms(a, b, link), matrices):
+            bias_a, bias_b = (x.name.removesuffix("weight") + "bias" for x in link.ends)
+            if bias_a in a.tensors and bias_b in b.tensors:
+                skipped_b.add(bias_a)
+                skipped_a.add(bias_b)
         return cls(
             a,
             b,
