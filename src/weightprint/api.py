@@ -278,7 +278,7 @@ def decompose(
     credentials: Credentials | None = None,
     progress: Progress | None = None,
 ) -> Merge:
-    """A model as a weighted sum of the given parents, overall and by layer."""
+    """Which of the given models a merge was made from, by which method, and with what weights."""
     from weightprint.lineage.tree.decompose import decompose as fit
 
     session = Session(Store.open(settings), credentials, progress)

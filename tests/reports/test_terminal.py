@@ -126,6 +126,17 @@ def test_a_merge_that_its_parents_do_not_explain_says_so_first():
     assert screen(views.merge_view(merge)).startswith("These parents do not explain m")
 
 
+def test_a_merge_without_weights_shows_its_method_and_parents():
+    merge = Merge(
+        model="m", weights={}, residual=0.01, explained=True, method="ties", parents=("p", "q")
+    )
+    assert screen(views.merge_view(merge)).strip() == "m is a ties merge of p, q."
+    tree = tuple(Edge(parent=p, child="m", direct=True, method="ties") for p in merge.parents)
+    shown = screen(ancestry.lineage_view(Lineage(models=(), pairs=(), tree=tree)))
+    assert "from p: ties merge" in shown
+    assert "from q: ties merge" in shown
+
+
 def test_an_empty_catalogue_says_how_to_fill_it():
     empty = Lineage(models=(), pairs=(), tree=())
     for view in (ancestry.lineage_view(empty), views.models_view([])):

@@ -50,7 +50,7 @@ def decompose(
     parents: Annotated[list[str], typer.Argument(metavar="PARENT", help="The same.")],
     as_json: JsonFlag = False,
 ) -> None:
-    """Find each parent's weight in a merged model."""
+    """Find a merged model's method, its parents among these, and their weights."""
     with progress_bars() as progress:
         merge = weightprint.decompose(model, *parents, progress=progress)
     emit(merge, lambda: views.merge_view(merge), as_json)

@@ -275,3 +275,33 @@ LEAST_WEIGHT = 0.02
 """A model with a smaller weight is no parent. BF16's rounding moves a weight about this much."""
 WORTH_FITTING = 0.75
 """The share of that distance left at which a closer fit is tried. A splice of two leaves half."""
+
+# The method of a merge. Set on the MiniLM family of `benchmarks.merges`, and the tests' models.
+
+METHOD_Z = 2.0
+"""Standard errors by which a median over matrices must pass any limit below."""
+ARC, ARC_Z = 6e-4, 4
+"""mergekit's SLERP is linear where 1 − cos θ is under 0.0005. A tensor tells the two apart if it is
+a little beyond that, and they differ by this many standard errors."""
+AT_THE_BASE = 0.15
+"""A parent is the base if the others' paths part there at a smaller cosine. A sibling gives 0.5."""
+WHITE = 0.12
+"""The share of the parents' structure under which a residual holds no training. TIES leaves under
+0.05 of it, and training or a missing parent over 0.3."""
+LEAST_SPARSE = 0.06
+"""The least weight of a parent in TIES or DARE. A sibling on the same data reaches 0.03."""
+PARENT_PRICE = 0.004
+"""The share of the squared residual that one more parent must explain."""
+LEAST_GROWTH = 0.3
+"""What DARE drops grows with the parents' changes, with a slope over 0.65. Other noise, such as an
+undone quantization, has a slope near 0."""
+LEADING, LEADING_CHANGES = 2, 200
+"""A change to a vector leads if it is this many times the others' sum. This many are needed."""
+TIES_LOSS, DARE_LOSS = 0.005, 0.025
+"""TIES loses under 0.001 of the leading changes, and DARE at least half of 1 − density."""
+TIES_STRUCTURE, TELLING_STRUCTURE = 0.006, 0.05
+"""TIES leaves 0.015 or more of the structure, and DARE under 0.003. Where the parents have less
+structure than the second value, as after long training, TIES may leave none either."""
+TIES_RESIDUAL, TIES_GAIN = 0.7, 0.15
+"""TIES leaves a larger residual only at a density under 0.3. It then holds more of the rows that
+changed most, with a slope of 0.4 or more. DARE gives under 0.07."""

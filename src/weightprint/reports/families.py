@@ -33,10 +33,16 @@ class FamilyLink:
         return "b" if self.pair and self.pair.b == self.start else "a"
 
     @property
+    def is_merge(self) -> bool:
+        return self.weight is not None or self.method is not None
+
+    @property
     def label(self) -> str:
         words = relation(self.pair, self.start_side)
+        if self.is_merge:
+            words = f"{self.method or ''} merge".lstrip()
         if self.weight is not None:
-            words = f"{self.method or ''} merge weight {figure(self.weight)}".strip()
+            words += f" weight {figure(self.weight)}"
         if self.operations:
             words += f", {done.labels(self.operations)}"
         if self.style == "undirected" and self.pair and self.pair.kind != "identical":

@@ -1,75 +1,23 @@
-"""A model as a weighted sum of others. Sketches are linear, so least squares finds the weights."""
+"""A model as a merge of others. Sketches are linear, so least squares finds the weights."""
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import replace
 
 from weightprint.errors import UsageError
-from weightprint.fingerprint.model import Fingerprint, Lines
-from weightprint.formats.encodings.base import Decoder
+from weightprint.fingerprint.model import Fingerprint
 from weightprint.grouping import grouped
-from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.in_order import match_matrices, namesakes
 from weightprint.lineage.match.layers import Layer, layer_of
 from weightprint.lineage.match.links import Matching, Piece
-from weightprint.lineage.statistics import Doubles, relative, squared
 from weightprint.results import LayerMix, Merge
 
-
-@dataclass(frozen=True, slots=True)
-class Fit:
-    """The normal equations of the least-squares fit, which add up over matrices."""
-
-    products: Doubles
-    """The Gram matrix of the parents, with the model last."""
-    noise: float
-
-    @classmethod
-    def of(cls, lines: list[Lines]) -> "Fit":
-        cells = np.stack([each.sketches.ravel() for each in lines]).astype(np.float64)
-        rounding = max(float(squared(each.noise).sum()) for each in lines)
-        return cls(
-            cells @ cells.T,
-            Decoder.tolerance**2 * rounding + th.RESOLUTION**2 * cells[-1] @ cells[-1],
-        )
-
-    @classmethod
-    def total(cls, fits: list["Fit"]) -> "Fit":
-        return cls(np.sum([fit.products for fit in fits], axis=0), sum(fit.noise for fit in fits))
-
-    @property
-    def weights(self) -> Doubles:
-        among, against = self.products[:-1, :-1], self.products[:-1, -1]
-        return np.linalg.lstsq(among, against, rcond=1e-12)[0].astype(np.float64)
-
-    @property
-    def squared_distance(self) -> float:
-        mix = np.append(self.weights, -1)
-        return max(float(mix @ self.products @ mix), 0)
-
-    @property
-    def residual(self) -> float:
-        return relative(self.squared_distance, float(self.products[-1, -1])) or 0.0
-
-    @property
-    def distances(self) -> Doubles:
-        """The pairwise squared distances among them."""
-        lengths = np.diag(self.products)
-        distances: Doubles = lengths[:, None] + lengths - 2 * self.products
-        return distances
-
-    @property
-    def slack(self) -> float:
-        """The largest squared distance that leaves the model explained."""
-        return th.UNEXPLAINED * float(self.distances[-1, :-1].min()) + self.noise
-
-    @property
-    def is_determined(self) -> bool:
-        """False where two parents are the same, so that any split between them fits."""
-        apart = self.distances[:-1, :-1][np.triu_indices(len(self.products) - 1, 1)]
-        return bool((apart > 1e-12 * self.products[-1, -1]).all())
+from .ancestry import Ancestry
+from .fit import Fit
+from .geometry import FamilySample
+from .merges import recipe_of
+from .methods import Recipe
+from .paths import Paths
 
 
 def explains(parts: list[Fit]) -> bool:
@@ -77,7 +25,7 @@ def explains(parts: list[Fit]) -> bool:
 
 
 def decompose(name: str, model: Fingerprint, parents: Mapping[str, Fingerprint]) -> Merge:
-    """Fit the model's matrices to its parents', overall and layer by layer."""
+    """Fit the model's matrices to the candidates', overall and by layer, and name the method."""
     pieces = [dict(_counterparts(parent, model)) for parent in parents.values()]
     for parent, found in zip(parents, pieces, strict=True):
         if not found:
@@ -95,21 +43,40 @@ def decompose(name: str, model: Fingerprint, parents: Mapping[str, Fingerprint])
     groups = grouped(fits, key=lambda entry: entry[0] or ("", -1))
     layers = {key: Fit.total([fit for _, fit in groups[key]]) for key in sorted(groups)}
     whole = Fit.total(list(layers.values()))
+    recipe = _recipe(name, {**parents, name: model})
+    merge = Merge(
+        model=name,
+        weights={},
+        residual=whole.residual,
+        explained=True,
+        evidence=recipe.evidence,
+        method=recipe.method,
+        parents=tuple(parent for parent in parents if parent in recipe.parents),
+    )
+    if recipe.parents and not recipe.weights:
+        return merge
 
     def named(fit: Fit) -> dict[str, float]:
         return dict(zip(parents, fit.weights.tolist(), strict=True))
 
-    return Merge(
-        model=name,
+    return replace(
+        merge,
         weights=named(whole),
-        residual=whole.residual,
-        explained=explains([fit for _, fit in fits]),
+        explained=bool(recipe.parents) or explains([fit for _, fit in fits]),
         layers=tuple(
             LayerMix(stack=s, layer=n if n >= 0 else None, weights=named(x), residual=x.residual)
             for (s, n), x in layers.items()
         ),
-        evidence=tuple(_remarks(whole, [fit for _, fit in fits])),
+        evidence=(*recipe.evidence, *_remarks(whole, [fit for _, fit in fits], recipe)),
     )
+
+
+def _recipe(name: str, models: dict[str, Fingerprint]) -> Recipe:
+    sample = FamilySample(list(models), models.__getitem__)
+    if name not in sample.names:
+        return Recipe(evidence=("No method can be told from quantized or unreadable weights.",))
+    paths = Paths(sample, Ancestry(sample.names, (), models.__getitem__).pair)
+    return recipe_of(paths, name) or Recipe()
 
 
 def _counterparts(parent: Fingerprint, model: Fingerprint) -> Iterator[tuple[str, Piece]]:
@@ -123,14 +90,17 @@ def _counterparts(parent: Fingerprint, model: Fingerprint) -> Iterator[tuple[str
             yield link.b.name, link.a
 
 
-def _remarks(whole: Fit, matrices: list[Fit]) -> Iterator[str]:
+def _remarks(whole: Fit, matrices: list[Fit], recipe: Recipe) -> Iterator[str]:
     nearest = math.sqrt(max(whole.distances[-1, :-1].min(), 0) / (whole.products[-1, -1] or 1))
     sizes = f"residual {whole.residual:.2g}; drift from the nearest parent {nearest:.2g}"
     if explains([whole]):
         yield f"One set of weights explains all {len(matrices)} matrices ({sizes})."
-    elif explains(matrices):
+    elif recipe.parents or explains(matrices):
         yield f"The parents explain the model, with weights that vary by layer ({sizes})."
     else:
         yield f"The parents do not explain it ({sizes}): one is missing, or it was trained further."
+        yield "The weights are only the closest fit. TIES and DARE show only beside their base."
+    if explains(matrices) and not (recipe.parents or recipe.evidence):
+        yield "The fit shows no merge: a copy, a checkpoint or a merge's own parent fits so too."
     if not whole.is_determined:
         yield "Two parents hold the same values, so only the sum of their weights is known."

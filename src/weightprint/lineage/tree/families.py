@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from weightprint.grouping import DisjointSets, grouped
 from weightprint.results import Edge, Pair
 
@@ -12,7 +10,7 @@ from .ancestry import Ancestry, Load
 from .depths import Depths, fork_of
 from .edges import sure_edges, unseen_forks
 from .geometry import FamilySample
-from .merges import find_merges
+from .merges import find_averages, find_merges_on_a_base
 from .parents import grow
 from .paths import Paths
 
@@ -50,18 +48,17 @@ def trace(
 def _fit_family(
     found: Ancestry, paths: Paths, pairs: list[Pair], successors: dict[str, str]
 ) -> None:
-    sample, names, distances = paths.sample, paths.sample.names, paths.distances
-    merges = find_merges(sample, distances, np.arange(len(names)))
+    names = paths.sample.names
+    merges = find_averages(paths, names)
     # Only the pairs that say which of the two moved further can order a tree.
     ordered = DisjointSets(found.names, ((pair.a, pair.b) for pair in pairs if fork_of(pair)))
     for members in grouped(names, ordered.leader).values():
-        places = [paths.place[name] for name in members]
-        depths = Depths(members, distances[np.ix_(places, places)], pairs)
-        unmixed = [paths.place[name] for name in depths.shallowest_first() if name not in merges]
+        depths = Depths(members, paths.among(*members), pairs)
+        unmixed = [name for name in depths.shallowest_first() if name not in merges]
         if len(members) < 2 or not unmixed:
             continue
-        merges |= find_merges(sample, distances, np.array(unmixed), base=unmixed[0])
-        tree = grow(paths, depths, merges, pairs)
+        merges |= find_merges_on_a_base(paths, unmixed, root=unmixed[0])
+        tree = grow(paths, depths, {name: each.parents for name, each in merges.items()}, pairs)
         edges = list(sure_edges(tree))
         found.fitted |= dict.fromkeys(members, paths)
         found.forks += unseen_forks(tree, {edge.child for edge in edges})
@@ -70,10 +67,9 @@ def _fit_family(
         for name in members:
             if successors.get(name) in members and not found.parents[name] and name not in merges:
                 _lead_into_run(found, paths, name, successors[name], members)
-    for child, weights in merges.items():
-        reason = f"{child} is a weighted sum of its parents."
-        for parent, weight in weights.items():
-            found.add(Edge(parent=parent, child=child, direct=True, weight=weight, reason=reason))
+    for child, recipe in merges.items():
+        for edge in recipe.edges_into(child):
+            found.add(edge)
 
 
 def _lead_into_run(

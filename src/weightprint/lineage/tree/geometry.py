@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightprint.fingerprint.model import Fingerprint, Lines
+from weightprint.fingerprint.model import Fingerprint, Lines, TensorSummary
 from weightprint.fingerprint.projection import BINS
+from weightprint.formats.roles import Role, role_of
 from weightprint.grouping import grouped
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.in_order import match_matrices
@@ -103,6 +104,19 @@ class FamilySample:
         matrices = (matrix for matrix in points[0] if all(matrix in point for point in points))
         return {matrix: [point[matrix] for point in points] for matrix in matrices}
 
+    def vectors(self, *names: str) -> Iterator[tuple[Doubles, Doubles]]:
+        """Each vector that they all have, a member to a row, and the last one's rounding step."""
+        models = [self._load(name) for name in names]
+        roles = [grouped(_vectors_of(model), _place) for model in models]
+        for tensor in _vectors_of(models[-1]):
+            # mergekit writes its own names for tensors that it read under other ones.
+            alike = [by_role.get(_place(tensor), []) for by_role in roles]
+            found = [[t for t in each if t.name == tensor.name] or each for each in alike]
+            if all(len(each) == 1 for each in found):
+                pairs = zip(models, found, strict=True)
+                values = np.stack([model.values(t.name) for model, (t,) in pairs]).astype(float)
+                yield values, 2.0 ** (1 - tensor.decoder.significand_bits) * np.abs(values[-1])
+
     def angle(self, first: str, middle: str, second: str) -> Angle:
         cosines, firsts, seconds, whitened = [], [], [], []
         for start, centre, end in islice(
@@ -136,6 +150,14 @@ class FamilySample:
                 changed += int(moved.sum())
                 reverted += int((moved & (new == old)).sum())
         return reverted / changed if changed >= th.REVERTED_OF else None
+
+
+def _vectors_of(model: Fingerprint) -> list[TensorSummary]:
+    return [t for t in model.tensors.values() if t.is_vector and t.decoder.is_float]
+
+
+def _place(tensor: TensorSummary) -> tuple[Role, int]:
+    return role_of(tensor.name), tensor.size
 
 
 def _typical(values: Doubles) -> float:

@@ -16,7 +16,8 @@ from weightprint.results import Fork, Pair
 from .depths import Depths, fork_of
 from .paths import Paths
 
-Merges = Mapping[str, Mapping[str, float]]
+Merges = Mapping[str, Sequence[str]]
+"""The parents of each merge."""
 
 TRIED_ROOTS = 4
 NEAREST_CANDIDATES = 8

@@ -1,15 +1,20 @@
 """What the distances and angles among a few members of a family say of their paths."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 import numpy as np
 
 from weightprint.lineage import thresholds as th
+from weightprint.lineage.statistics import Doubles
 from weightprint.results import Pair
 
+from .depths import fork_of
+from .fit import affine
 from .geometry import FamilySample
+
+NEIGHBOURS = 64
 
 PairOf = Callable[[str, str], Pair]
 """The pair of two models, the first as `a`."""
@@ -27,6 +32,40 @@ class Paths:
     def distance(self, one: str, other: str) -> float:
         """Squared."""
         return float(self.distances[self.place[one], self.place[other]])
+
+    def among(self, *names: str) -> Doubles:
+        places = [self.place[name] for name in names]
+        return self.distances[np.ix_(places, places)]
+
+    def neighbours(self, name: str, others: Iterable[str]) -> list[str]:
+        """The nearest of those that differ from a model and hold all its matrices."""
+        points, near = self.sample.points, sorted((self.distance(name, n), n) for n in others)
+        return [
+            other
+            for distance, other in near[:NEIGHBOURS]
+            if 0 < distance < math.inf and points[other].keys() >= points[name].keys()
+        ]
+
+    def closest_mix(self, name: str, others: Iterable[str]) -> dict[str, float]:
+        """The weights, adding up to 1, that bring its neighbours nearest to a model."""
+        if not (near := self.neighbours(name, others)):
+            return {}
+        distances = self.among(*near, name)
+        reach = distances[-1, :-1]
+        products = np.nan_to_num((reach[:, None] + reach - distances[:-1, :-1]) / 2, neginf=0)
+        # The ridge shares a weight evenly among models that can stand in for each other.
+        return dict(zip(near, affine(products + np.diag(1e-3 * reach)).tolist(), strict=True))
+
+    def precedes(self, base: str, names: Sequence[str], *, surely: bool = False) -> bool:
+        """Whether the forks allow that all the others came from `base` or, `surely`, show it."""
+        forks = []
+        for name in (name for name in names if name != base):
+            if fork := fork_of(self.pair(base, name)):
+                if fork.position - th.SIBLING_Z * fork.error > th.PARENT_POSITION:
+                    return False
+                forks.append(fork)
+        shown = [fork.position + fork.error < 0.5 for fork in forks]
+        return not surely or (len(shown) > 1 and all(shown))
 
     def step(self, first: str, middle: str, last: str) -> float:
         """The length of the second step, as a multiple of the first."""

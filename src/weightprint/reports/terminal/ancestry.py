@@ -42,7 +42,7 @@ def lineage_view(lineage: Lineage) -> RenderableType:
     views += unread_view(lineage.unread)
     if unsure := [pair for pair in lineage.pairs if pair.verdict == "inconclusive"]:
         views.append(pairs_table(unsure))
-    links = [link for family in found for link in family.links if link.weight is None]
+    links = [link for family in found for link in family.links if not link.is_merge]
     used: set[str] = {"declared" if link.basis == "declared" else link.style for link in links}
     used.update(*marks.values())
     if legend := [Text(f"{word}: {why}", "dim") for word, why in LEGEND.items() if word in used]:
@@ -98,7 +98,7 @@ def _tree(
 
 def _notes(incoming: Sequence[FamilyLink], above: str | None) -> list[str]:
     return [
-        link.label if link.start == above and link.weight is None else link.described
+        link.label if link.start == above and not link.is_merge else link.described
         for link in incoming
     ]
 

@@ -108,6 +108,9 @@ def diff_view(diff: Diff) -> RenderableType:
 def merge_view(merge: Merge) -> RenderableType:
     outcome = "explain" if merge.explained else "do not explain"
     summary = f"These parents {outcome} {merge.model}: residual {figure(merge.residual)}."
+    if merge.parents:
+        kind = f"{merge.method or ''} merge".lstrip()
+        summary = f"{merge.model} is a {kind} of {', '.join(merge.parents)}."
     numbers = [f"#{number}" for number in range(1, len(merge.weights) + 1)]
     weights = zip(numbers, merge.weights.items(), strict=True)
     parents = ((number, name, f"{weight:.3f}") for number, (name, weight) in weights)
@@ -120,7 +123,8 @@ def merge_view(merge: Merge) -> RenderableType:
         for mix in merge.layers
     ]
     views: list[RenderableType] = [Group(safe(summary, "bold"), *map(safe, merge.evidence))]
-    views.append(table(["", "parent", "weight"], parents, words=2))
+    if merge.weights:
+        views.append(table(["", "parent", "weight"], parents, words=2))
     return spaced([*views, table(["layer", *numbers, "residual"], layers)] if layers else views)
 
 

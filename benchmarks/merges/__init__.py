@@ -1,0 +1,1 @@
+"""Merges made by mergekit from real fine-tunes, and what Weightprint says of them."""
