@@ -1,6 +1,8 @@
 import json
 import os
 import re
+import shutil
+from pathlib import Path
 
 import httpx
 import pytest
@@ -72,3 +74,13 @@ def test_an_api_that_does_not_answer_is_a_clear_error(tmp_path):
 
     assert done.returncode == 2
     assert re.fullmatch(r"Error: The Prefect API at \S+ does not answer.*\n", done.stderr)
+
+
+def test_each_model_of_a_pack_is_imported(api, tmp_path):
+    pack = shutil.copy(Path(__file__).parents[1] / "data/pack-1.wprint", tmp_path)
+
+    assert run(["index", pack, "--prefect"]) == 0
+
+    found = weightprint.get_lineage()
+    assert [(m.name, m.imported) for m in found.models] == [("base", True), ("tune", True)]
+    assert [pair.verdict for pair in found.pairs] == ["related"]
