@@ -41,7 +41,7 @@ class Values:
     fullest: tuple[Indices, Indices] | None = None
     """The most values that are not zero in any group, for each of `GROUPS`, down and across."""
     levels: tuple[float, ...] = ()
-    """The share of values that are distinct, within a block and within a line, on each axis."""
+    """How many of the nonzero values are distinct, within a block and a line, on each axis."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,7 +164,8 @@ def _levels(values: Floats) -> tuple[float, float]:
     lines = values[:: max(len(values) // SAMPLED_LINES, 1)]
 
     def distinct(runs: Floats) -> float:
-        repeats = (np.diff(np.sort(runs)) == 0).sum()
-        return 1 - float(repeats) / runs.size
+        ordered = np.sort(runs)
+        repeats = (np.diff(ordered) == 0) & (ordered[:, 1:] != 0)
+        return 1 - float(repeats.sum()) / max(int(np.count_nonzero(runs)), 1)
 
     return distinct(lines[:, :SHORTEST_BLOCK]), distinct(lines)

@@ -34,19 +34,19 @@ class Removal:
         return int(self.basis.shape[1])
 
 
-def find_removal(a: Fingerprint, b: Fingerprint, link: Link) -> Removal | None:
+def find_removal(a: Fingerprint, b: Fingerprint, link: Link, most: int) -> Removal | None:
     """Norm-preserving variants project the unit lines, and then give each line its norm back."""
     found = []
     for view in (link, link.across()) if link.is_plain else (link,):
         left, right = view.a.load(a), view.b.load(b)
-        found.append(_removal(left.sketches, right.sketches))
-        found.append(_removal(directions(left), directions(right)))
+        found.append(_removal(left.sketches, right.sketches, most))
+        found.append(_removal(directions(left), directions(right), most))
     return min(filter(None, found), key=lambda each: (-each.count, each.misfit), default=None)
 
 
-def _removal(a: Floats, b: Floats) -> Removal | None:
+def _removal(a: Floats, b: Floats, most: int) -> Removal | None:
     delta = b.astype(np.float64) - a
-    basis = delta @ np.linalg.eigh(delta.T @ delta)[1][:, : -th.FEW_DIRECTIONS - 1 : -1]
+    basis = delta @ np.linalg.eigh(delta.T @ delta)[1][:, : -most - 1 : -1]
     with np.errstate(all="ignore"):
         basis /= np.linalg.norm(basis, axis=0)
         held, left = basis.T @ a, basis.T @ b

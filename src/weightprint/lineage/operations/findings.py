@@ -38,6 +38,7 @@ Sign = Literal[
 """`sentences.UNKNOWN` says what the last seven mean."""
 SIDES: tuple[Side, Side] = ("a", "b")
 BFLOAT16_BITS = 8
+TINY = 1e-30
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,8 @@ class Finding:
     count: int = 0
     """The rank, or how many lines or values."""
     size: int = 0
+    width: int = 0
+    """How many singular values there are."""
     gap: float = 0
     """The last singular value above rounding, over the next."""
     pattern: str | None = None
@@ -92,35 +95,32 @@ class Examination:
         self.norm_a, self.norm_b, self.moved = (float(each.sum()) for each in delta.lines[0])
         self.size = len(delta.lines[0].moved) * len(delta.lines[1].moved)
         sums = self.norm_a, self.norm_b, self.moved
-        self.base = Finding(link, "rounded", sums, size=self.size)
+        self.base = Finding(link, "rounded", sums, size=self.size, width=len(delta.spectrum.values))
         self.tolerance = max(tensor.decoder.tolerance for tensor in self.tensors)
+        self.is_even = all(tensor.decoder.has_exact_noise for tensor in self.tensors)
+        """Whether the rounding is like independent noise. A calibrated quantizer's is not."""
         self.rank, self.gap = self._rank()
 
     def finding(self) -> Finding:
         """The first sign that fits. Each of the earlier ones can look like a later one."""
         if self.measure.state != "changed":
             # A spectrum shows an edit that is too small for the fingerprints to tell from rounding.
-            is_even = all(tensor.decoder.has_exact_noise for tensor in self.tensors)
-            return (is_even and self.gap > th.CLEAR_GAP and self._low_rank()) or self.base
+            return (self.is_even and self.gap > th.CLEAR_GAP and self._low_rank()) or self.base
         tests = self._zeroed, self._lines, self._gridded, self._projected, self._scaled
         return next(filter(None, (test() for test in tests)), None) or self._dense()
 
     def _zeroed(self) -> Finding | None:
         for side, values, tensor in zip(SIDES, self.delta.sides, self.tensors, strict=True):
-            least = th.LEAST_PRUNED if tensor.decoder.is_float else th.QUANTIZED_ZEROS
-            if values.zeroed < least * self.size:
+            if values.zeroed < th.LEAST_PRUNED * self.size:
                 continue
-            rest = self.moved - values.zeroed_moved
-            is_only = rest <= self.measure.allowed
+            is_only = self.moved - values.zeroed_moved <= self.measure.allowed
             pattern = self._pattern(side, values)
-            # Dequantized weights have zeros too, but most of their change is elsewhere.
-            if (
-                not is_only
-                and pattern == "unstructured"
-                and values.zeros < th.QUANTIZED_ZEROS * self.size
-                and self._gridded()
-            ):
-                return None
+            # Quantization makes zeros too, even of half the values, but only of small ones.
+            is_rounding = values.zeroed_moved <= self.measure.allowed
+            if tensor.decoder.is_float:
+                is_rounding = not is_only and self._gridded() is not None
+            if is_rounding and pattern == "unstructured":
+                continue
             upstream = OTHER_SIDE[side] if is_only else None
             return replace(
                 self.base, sign="zeroed", count=values.zeros, pattern=pattern, upstream=upstream
@@ -183,10 +183,10 @@ class Examination:
         return None
 
     def _projected(self) -> Finding | None:
-        is_wide = len(self.delta.spectrum.values) > 2 * th.FEW_DIRECTIONS
+        is_wide = self.base.width > 2 * th.FEW_DIRECTIONS
         if not is_wide or not self._leading_share(th.FEW_DIRECTIONS) > th.MOSTLY:
             return None
-        removal = find_removal(*self.models, self.link)
+        removal = find_removal(*self.models, self.link, min(self.rank, th.FEW_DIRECTIONS))
         if removal is None or not self._leading_share(removal.count) > th.MOSTLY:
             return None
         upstream = removal.holder if removal.left_over < th.LEFT_OVER else None
@@ -211,29 +211,32 @@ class Examination:
     def _dense(self) -> Finding:
         if not is_testable(self.tensors[1]):
             return replace(self.base, sign="small")
-        if found := self._low_rank():
+        is_sure = self.is_even or self.gap > th.CLEAR_GAP
+        if is_sure and (found := self._low_rank()):
             return found
         spectrum = self.delta.spectrum
-        sign: Sign = "noise" if self.rank else "faint"
+        is_visible = self.rank and (is_sure or self.moved > th.CLEAR_GAP * self.measure.allowed)
+        sign: Sign = "noise" if is_visible else "faint"
         if self.moved > (self.norm_a + self.norm_b) / 2:
             sign = "replaced"
-        elif self.rank and self._is_structured(spectrum):
+        elif is_visible and self._is_structured(spectrum):
             sign = "structured"
-        return replace(self.base, sign=sign, size=len(spectrum.values))
+        return replace(self.base, sign=sign)
 
     def _is_structured(self, spectrum: Spectrum) -> bool:
         return bool(spectrum.values[0] > th.STRUCTURE * spectrum.edge * math.sqrt(self.moved))
 
     def _low_rank(self) -> Finding | None:
-        if not 0 < self.rank <= th.LOW_RANK * len(self.delta.spectrum.values):
-            return None
         is_clear = self.gap > th.CLEAR_GAP
+        if not 0 < self.rank <= (th.LOW_RANK if is_clear else th.FADING_RANK) * self.base.width:
+            return None
         return replace(self.base, sign="low-rank", count=self.rank, gap=self.gap, is_clear=is_clear)
 
     def _rank(self) -> tuple[int, float]:
         """How many singular values stand above rounding, and the last one's ratio to the next.
 
         Where one side is much finer, it may have been made from the other, which then adds none.
+        Uneven rounding has large singular values of its own, so there a clear gap ends the count.
         """
         spectrum, pieces = self.delta.spectrum, (self.link.a, self.link.b)
         noises = [
@@ -243,13 +246,16 @@ class Examination:
             )
         ]
         both = math.hypot(*noises)
-        values = np.append(spectrum.values, 0)
+        values = spectrum.values
         for noise in (math.sqrt(2) * min(noises), both):
             edge = th.NOISE_EDGE * noise * spectrum.typical * spectrum.edge
             rank = int(np.count_nonzero(values > edge))
             if rank <= th.LOW_RANK * len(spectrum.values) and both > 2 * noise:
                 break
-        return rank, float(values[rank - 1] / (values[rank] or edge or 1)) if rank else 0.0
+        gaps = values[:rank] / np.append(values[1:], edge or 1)[:rank].clip(TINY)
+        if not self.is_even and rank and gaps.max() > th.CLEAR_GAP:
+            rank = int(gaps.argmax()) + 1
+        return rank, float(gaps[rank - 1]) if rank else 0.0
 
 
 def _precision(values: Values) -> int:

@@ -69,14 +69,20 @@ def _is_training(findings: list[Finding]) -> bool:
     """Whether most of the changed matrices were trained in full.
 
     Under coarse rounding only the first few singular values of such a change show, as those of a
-    LoRA may. But a LoRA leaves the vectors and the token table as they were.
+    LoRA may. But a LoRA leaves the vectors and the token table as they were, and gives no wide
+    matrix a change of full rank.
     """
     inner = [each for each in findings if each.sign not in ("small", "unaligned")]
     inner = [each for each in inner if not each.is_table] or inner
     structured = sum(each.sign == "structured" for each in inner)
     fading = sum(each.sign == "low-rank" and not each.is_clear for each in inner)
     faint = sum(each.sign == "faint" for each in inner)
-    if any(each.sign == "small" or each.is_table for each in findings) and structured + fading:
+    widest = max((each.width for each in inner), default=0)
+    is_no_lora = any(
+        each.sign == "small" or each.is_table or (each.sign, each.width) == ("structured", widest)
+        for each in findings
+    )
+    if is_no_lora and structured + fading:
         structured += fading + faint
     return 2 * structured > len(inner)
 
@@ -105,7 +111,7 @@ def _signs(
             return "structured" if is_part else each.sign
         if rank and not each.is_table:
             # A matrix may be too narrow for that rank to count as low.
-            is_narrow = each.sign == "structured" and rank > th.LOW_RANK * each.size
+            is_narrow = each.sign == "structured" and rank > th.FADING_RANK * each.width
             if is_narrow or each.sign == "faint":
                 return "low-rank"
         if each.sign == "low-rank" and each.is_table and not each.is_clear and each.count > rank:

@@ -5,6 +5,8 @@ NOISE_EDGE = 1.25
 have heavier tails than the Marchenko–Pastur law assumes."""
 LOW_RANK = 2 / 3
 """Of the singular values, the most that may stand above rounding in a low-rank change."""
+FADING_RANK = 1 / 3
+"""The same where they fade into the rounding, so that there are probably more."""
 CLEAR_GAP = 3.0
 """The last that stands above rounding is this many times the next: the rank is then exact."""
 WIDE_GAP = 50.0
@@ -29,8 +31,6 @@ FEW_LINES = 0.1
 """Of a matrix's rows, the most that an edit of rows changes."""
 LEAST_PRUNED = 0.01
 """Of the values, the least that must have become zero."""
-QUANTIZED_ZEROS = 0.4
-"""The same where the zeros are stored quantized: 4 bits round up to a third of them to zero."""
 FULL_GROUPS = 0.75
 """An N:M pattern keeps at least this share of the N in M that it may. The rest were zero before."""
 FEWER_LEVELS = 0.6
