@@ -121,6 +121,12 @@ def test_removed_directions_are_counted_and_point_away_from_the_base(
     assert set(found.operations[0].tensors) == {EMBEDDING, *WRITERS}
 
 
+@pytest.mark.parametrize("rank", [1, 3])
+def test_a_large_addition_is_no_removal_seen_backwards(explain, rank):
+    found = explain(pretrained(), with_lora(pretrained(), rank, WRITERS[:3], drift=0.7))
+    assert said(found) == f"low-rank (rank {rank})"
+
+
 def test_a_half_removed_direction_could_have_been_doubled_instead(explain):
     [operation] = explain(pretrained(), without_directions(pretrained(), share=0.5)).operations
     assert (operation.type, operation.upstream) == ("direction-removed", None)

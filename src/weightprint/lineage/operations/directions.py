@@ -3,6 +3,9 @@
 A fingerprint's sketch of the lines is AΩ, so the test needs no second pass over the weights. The
 left singular vectors of (B − A)Ω give each u, and uᵀ(B − A)Ω must then point against uᵀAΩ. In any
 other low-rank change, what is written has nothing to do with what was there.
+
+Seen backwards, a large addition passes that test too. But it leaves along u what any direction
+holds, about the norm of one line, while a removal leaves nothing but a multiple of what it took.
 """
 
 from dataclasses import dataclass
@@ -54,7 +57,10 @@ def _removal(a: Floats, b: Floats, most: int) -> Removal | None:
         held, left = (held, left) if holder == "a" else (left, held)
         had, lost = np.linalg.norm(held, axis=1), np.linalg.norm(held - left, axis=1)
         cosines = np.einsum("ij,ij->i", held - left, held) / (had * lost)
-    count = int(np.cumprod((cosines > th.PARALLEL) & (lost > th.LEAST_REMOVED * had)).sum())
+        apart = had * np.sqrt((1 - cosines**2).clip(0))
+    is_emptied = apart < th.LEFT_OVER * np.median(np.linalg.norm(a, axis=1))
+    is_removed = is_emptied & (cosines > th.PARALLEL) & (lost > th.LEAST_REMOVED * had)
+    count = int(np.cumprod(is_removed).sum())
     if not count:
         return None
     left_over = np.linalg.norm(left[:count]) / np.linalg.norm(held[:count])

@@ -25,7 +25,7 @@ LEAST_REMOVED = 0.2
 MOSTLY = 0.8
 """An operation accounts for a change if it accounts for this share of its squared norm."""
 LEFT_OVER = 0.25
-"""With more of the direction left, the other model may as well have had it strengthened."""
+"""Of what a direction held, or of what any line holds: with less left, it was emptied."""
 
 FEW_LINES = 0.1
 """Of a matrix's rows, the most that an edit of rows changes."""
