@@ -80,7 +80,7 @@ class DeltaSums:
         self._typical = left * right
         self._folds = ceil_div(columns, BINS)
         self._bins = ceil_div(columns, self._folds)
-        self._across = across * np.random.default_rng(0).choice(np.float32([-1, 1]), columns)
+        self._across = np.where(np.random.default_rng(0).random(columns) < 0.5, across, -across)
         # The Gram matrix is taken on the shorter side.
         self._short: list[Doubles] | None = [] if rows < self._bins else None
         self._gram = np.zeros((0, 0) if rows < self._bins else (self._bins, self._bins))
@@ -132,7 +132,8 @@ def _evening(noise: Floats) -> tuple[Floats, float]:
     if not noise.any():
         return np.ones_like(noise), 1.0
     median = np.median(noise[noise > 0])
-    return median / np.maximum(noise, median), float(median / np.sqrt(squared(noise).mean()))
+    factors = (median / np.maximum(noise, median)).astype(np.float32)
+    return factors, float(median / np.sqrt(squared(noise).mean()))
 
 
 def _note_values(side: Values, values: Floats, other: Floats) -> None:

@@ -111,7 +111,7 @@ class Account:
         return role_of(name).projection == "embedding" and rows > LISTED_ROWS
 
     def _operation(self, group: Group, side: Side) -> Operation:
-        sums = np.sum([each.sums for each in group.findings if each.sums] or [[0, 0, 1]], axis=0)
+        sums = np.sum([each.sums for each in group.findings if each.sums] or [(0, 0, 1)], axis=0)
         return Operation(
             type=group.type,
             tensors=_names([each.link for each in group.findings], side),

@@ -255,6 +255,9 @@ class Examination:
         gaps = values[:rank] / np.append(values[1:], edge or 1)[:rank].clip(TINY)
         if not self.is_even and rank and gaps.max() > th.CLEAR_GAP:
             rank = int(gaps.argmax()) + 1
+        # Just above the edge, and far below the rest, lies the error of float32 arithmetic.
+        firm = int(np.count_nonzero(values > th.CLEAR_GAP * edge))
+        rank = firm if 0 < firm < rank and gaps[firm - 1] > th.WIDE_GAP else rank
         return rank, float(gaps[rank - 1]) if rank else 0.0
 
 

@@ -59,7 +59,7 @@ async def explain_models(
     for version in versions:
         if not version.current or version.model.imported:
             raise _no_weights(version.label)
-    pair = await run_sync(compare_models, store, *names)
+    pair = await run_sync(compare_models, store, names[0], names[1])
     if pair.verdict != "related":
         reason = f"They are {pair.verdict}, so there is no change to explain."
         return Explanation(a=pair.a, b=pair.b, operations=(), evidence=(reason, *pair.evidence))
@@ -72,7 +72,7 @@ async def explain_models(
         account = await reader.account(pair, everything)
     size = reader.bytes_read + sum(model.bytes_read for model in indexed)
     forward, backward = (replace(account.towards(side), bytes_read=size) for side in ("b", "a"))
-    await run_sync(store.explanations.record, *versions, forward, backward)
+    await run_sync(store.explanations.record, versions[0], versions[1], forward, backward)
     return forward
 
 
