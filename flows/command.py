@@ -19,6 +19,7 @@ from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.session import Session
 from weightprint.results import Indexed, Model
 from weightprint.store.store import Store
+from weightprint.tasks.failures import IS_COMMAND
 
 # On a busy machine the embedded server overruns Prefect's own limit of 20 s.
 STARTUP_SECONDS = 300
@@ -58,6 +59,7 @@ def _as_a_command() -> Iterator[None]:
     """Leave errors and warnings for the command to tell, once and with no traceback."""
     ensure_logging_setup()
     with ExitStack() as stack:
+        stack.callback(IS_COMMAND.reset, IS_COMMAND.set(True))
         for console in logging.getLogger().handlers:
             console.addFilter(_is_news)
             stack.callback(console.removeFilter, _is_news)

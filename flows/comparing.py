@@ -5,10 +5,12 @@ from functools import partial
 from prefect import flow
 from prefect.runtime import flow_run
 
+from weightprint.flows.frame import framed
 from weightprint.flows.indexing import run_request
-from weightprint.flows.parameters import Text, load_blocks
+from weightprint.flows.parameters import Text, require_filled
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.resolve import resolve_all
+from weightprint.reports.verdicts import pair_sentence
 from weightprint.results import Model, Pair
 from weightprint.tasks.artifacts import publish_pair
 from weightprint.tasks.naming import run_name
@@ -24,25 +26,28 @@ from weightprint.tasks.steps import compare_pair, find_model
     result_serializer="json",
 )
 async def compare_models(
-    model_a: str, model_b: str, *, runner: str = LOCAL, store: Text = "", credentials: Text = ""
+    model_a: Text, model_b: Text, *, runner: Text = LOCAL, store: Text = "", credentials: Text = ""
 ) -> Pair:
     """Tell how two models are related, and what changed from the first to the second.
 
     Args:
         model_a: A name in the catalogue, or a Hub id, file, folder or URL to index first.
+            NAME@1 is the first version of NAME.
         model_b: The same, for the other model.
         runner: Where shards are read: local, dask (a cluster on this machine),
             or a Dask scheduler's address such as tcp://HOST:8786.
         store: The name of a Weightprint Store block. By default the environment's store.
         credentials: The name of a Weightprint Source Credentials block.
     """
-    where, secrets = await load_blocks(store, credentials)
 
     async def index(request: IndexRequest) -> Model:
         return (await run_request(request, runner, store, credentials)).models[0]
 
-    find = partial(find_model, store=where, credentials=secrets)
-    a, b = await resolve_all(open_store(where), [model_a, model_b], find, index)
-    pair = await compare_pair(a, b, store=where)
-    await publish_pair(pair, store=where)
-    return pair
+    require_filled(model_a=model_a, model_b=model_b)
+    async with framed(store, credentials) as run:
+        find = partial(find_model, store=run.store, credentials=run.credentials)
+        a, b = await resolve_all(open_store(run.store), [model_a, model_b], find, index)
+        pair = await compare_pair(a, b, store=run.store)
+        await publish_pair(pair, store=run.store)
+        run.verdict = pair_sentence(pair)
+        return pair

@@ -1,23 +1,23 @@
 """The `index-model` flow."""
 
-from dataclasses import asdict
+from contextvars import ContextVar
+from dataclasses import asdict, replace
 
 from anyio.to_thread import run_sync
-from prefect import flow
+from prefect import flow, get_run_logger
 from prefect.runtime import flow_run
 
-from weightprint.errors import UsageError
-from weightprint.flows.parameters import (
-    Text,
-    Texts,
-    load_blocks,
-    signature_withheld,
-    with_signature,
-)
+from weightprint.errors import UsageError, first_few
+from weightprint.flows.frame import Run, framed
+from weightprint.flows.parameters import Text, Texts, load_blocks, require_filled
+from weightprint.flows.requests import by_name_or_source
 from weightprint.pipeline.index.packs import each_member
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.unread import unread_among
+from weightprint.reports.verdicts import replacement_sentence
+from weightprint.reports.wording import printable
 from weightprint.results import Indexed
+from weightprint.sources.spec import public_form
 from weightprint.tasks.artifacts import publish_summary
 from weightprint.tasks.events import announce_model
 from weightprint.tasks.fanout import fingerprint_shards
@@ -32,6 +32,9 @@ from weightprint.tasks.steps import (
     record_lineage,
 )
 
+_handed_over: ContextVar[IndexRequest | None] = ContextVar("handed_over", default=None)
+"""The request of `run_request`. Its parameters have no signature, and are trimmed as if typed."""
+
 
 @flow(
     name="index-model",
@@ -41,13 +44,13 @@ from weightprint.tasks.steps import (
     result_serializer="json",
 )
 async def index_model(
-    model: str,
+    model: Text,
     name: Text = "",
     include: Texts = (),
     exclude: Texts = (),
     force: bool = False,
     bgz7: Text = "",
-    runner: str = LOCAL,
+    runner: Text = LOCAL,
     *,
     store: Text = "",
     credentials: Text = "",
@@ -62,12 +65,16 @@ async def index_model(
     """Fingerprint a checkpoint and record its lineage against the catalogue.
 
     Args:
-        model: A Hub id such as HuggingFaceTB/SmolLM2-135M, a file, a folder or a URL.
+        model: A Hub id such as HuggingFaceTB/SmolLM2-135M, a file, a folder or a URL; or
+            a name in the catalogue, to index its source again.
             Prefect stores what you type here, so do not give a signed URL.
         name: The model's name in the catalogue. By default its Hub id, folder or file name.
-        include: Read only the tensors that match these globs.
-        exclude: Leave out the tensors that match these globs.
-        force: Read every shard again, even if it has not changed.
+        include: Read only the tensors that match these globs. If the model is catalogued, this
+            selection replaces its current version: give it a name of its own to keep both.
+        exclude: Leave out the tensors that match these globs. As with include, the selection
+            replaces a catalogued model's current version.
+        force: Read every shard again, even if it has not changed. With a name that belongs to
+            another model, this source replaces that model's current version.
         bgz7: A folder in which to write a bgz7 file for each shard.
         runner: Where shards are read: local, dask (a cluster on this machine),
             or a Dask scheduler's address such as tcp://HOST:8786.
@@ -81,8 +88,8 @@ async def index_model(
         base: The model to apply an adapter to, in place of any that it names.
         member: Index only the model that has this name in a pack. By default, all of them.
     """
-    request = IndexRequest(
-        with_signature(model),
+    typed = IndexRequest(
+        model,
         name=name or None,
         include=include,
         exclude=exclude,
@@ -92,27 +99,42 @@ async def index_model(
         max_tensor_bytes=max_tensor_bytes or None,
         allow_nonfinite=allow_nonfinite,
         sha256=sha256,
-        base=with_signature(base) or None,
+        base=base or None,
         member=member or None,
     )
-    where, secrets = await load_blocks(store, credentials)
-    members = await each_member(open_store(where), request, reveal(secrets))
-    if len(members) > 1:
+    async with framed(store, credentials) as run:
+        opened = open_store(run.store)
+        if (request := _handed_over.get()) is None:
+            require_filled(model=model)
+            request = await run_sync(by_name_or_source, opened, typed)
+        members = await each_member(opened, request, reveal(run.credentials))
+        if len(members) <= 1:
+            declared = [await catalogued(parent, runner, store, credentials) for parent in parents]
+            return await _index(run, request, declared, runner)
         if parents:
             raise UsageError("Parents are for one model. Choose one of the pack's with `member`.")
-        return _joined([await run_request(each, runner, store, credentials) for each in members])
+        indexed = _joined([await run_request(each, runner, store, credentials) for each in members])
+        run.verdict = f"Indexed the pack's models: {first_few(m.name for m in indexed.models)}."
+        return indexed
 
-    declared = [await catalogued(parent, runner, store, credentials) for parent in parents]
+
+async def _index(run: Run, request: IndexRequest, parents: list[str], runner: str) -> Indexed:
+    where, secrets, opened = run.store, run.credentials, open_store(run.store)
     plan = await plan_model(request, store=where, credentials=secrets)
     results = await fingerprint_shards(plan, store=where, credentials=secrets, runner=runner)
-    indexed = await merge_shards(plan, results, store=where, credentials=secrets)
-    pairs = await record_lineage(indexed, store=where)
-    if declared:
-        await declare_parents(indexed.name, declared, store=where)
-    await announce_model(indexed, pairs, store=where)
-    await publish_summary(indexed, pairs, store=where)
-    unread = await run_sync(lambda: tuple(unread_among(open_store(where), [indexed])))
-    return Indexed(models=(indexed,), pairs=tuple(pairs), unread=unread)
+    before = await run_sync(opened.catalogue.survey, [plan.name])
+    model = await merge_shards(plan, results, store=where, credentials=secrets)
+    replaced = [note for old in before.versions if (note := replacement_sentence(old.model, model))]
+    for note in replaced:
+        get_run_logger().warning("%s", printable(note))
+    pairs = await record_lineage(model, store=where)
+    if parents:
+        await declare_parents(model.name, parents, store=where)
+    await announce_model(model, pairs, store=where)
+    noted = replace(model, warnings=(*replaced, *model.warnings))
+    run.verdict = await publish_summary(noted, pairs, store=where)
+    unread = await run_sync(lambda: tuple(unread_among(opened, [model])))
+    return Indexed(models=(model,), pairs=tuple(pairs), unread=unread)
 
 
 def _joined(runs: list[Indexed]) -> Indexed:
@@ -138,11 +160,12 @@ async def run_request(
 ) -> Indexed:
     """Run `index-model` for a request, without showing Prefect the signature of its URL."""
     options = {name: value for name, value in asdict(request).items() if value is not None}
-    with (
-        signature_withheld(options.pop("source")) as model,
-        signature_withheld(options.pop("base", "")) as base,
-    ):
+    model, base = public_form(options.pop("source")), public_form(options.pop("base", ""))
+    token = _handed_over.set(request)
+    try:
         indexed: Indexed = await index_model(
             model, runner=runner, store=store, credentials=credentials, base=base, **options
         )
+    finally:
+        _handed_over.reset(token)
     return indexed

@@ -3,9 +3,7 @@
 Prefect stores parameters in the clear, so they name secrets and never hold them.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable
 from typing import Annotated, TypeVar
 
 from prefect.blocks.core import Block
@@ -13,16 +11,20 @@ from pydantic import BeforeValidator, WithJsonSchema
 
 from weightprint.blocks import SourceCredentials, WeightprintStore
 from weightprint.errors import UsageError
-from weightprint.sources.spec import public_form
 
 
-def _listed(texts: str | Iterable[str] | None) -> list[str]:
+def _trimmed(text: object) -> object:
+    """The form's boxes take Enter as a new line, and pasted text brings spaces with it."""
+    return text.strip() if isinstance(text, str) else "" if text is None else text
+
+
+def _listed(texts: str | Iterable[str] | None) -> list[object]:
     """One string stands for a list of it. A row left blank in the Run form means nothing."""
-    return [text for text in ([texts] if isinstance(texts, str) else texts or ()) if text]
+    return list(filter(None, map(_trimmed, [texts] if isinstance(texts, str) else texts or ())))
 
 
 # The Run form draws `None` badly. So "not given" is empty, and Python may still pass None.
-Text = Annotated[str, BeforeValidator(lambda text: "" if text is None else text)]
+Text = Annotated[str, BeforeValidator(_trimmed)]
 Texts = Annotated[
     tuple[str, ...],
     BeforeValidator(_listed),
@@ -39,7 +41,12 @@ Texts = Annotated[
 
 AnyBlock = TypeVar("AnyBlock", bound=Block)
 
-_signed_sources: ContextVar[tuple[str, ...]] = ContextVar("signed_sources", default=())
+
+def require_filled(**parameters: str) -> None:
+    """An empty model would be read as a path: the folder in which the flow runs."""
+    for name, text in parameters.items():
+        if not text:
+            raise UsageError(f"The parameter `{name}` is blank. Give a model's name or source.")
 
 
 async def load_blocks(
@@ -56,20 +63,5 @@ async def _load(kind: type[AnyBlock], name: str | None) -> AnyBlock | None:
     except ValueError:  # Its text may quote the block's fields.
         raise UsageError(
             f"Cannot load a {kind.get_block_type_name()} block named {name!r}. "
-            "See: prefect block ls"
+            "Give the name of one on the dashboard's Blocks page, or none to use the environment."
         ) from None
-
-
-@contextmanager
-def signature_withheld(source: str) -> Iterator[str]:
-    """The form of a source to pass to a flow that is called in this block."""
-    token = _signed_sources.set((source, *_signed_sources.get()))
-    try:
-        yield public_form(source)
-    finally:
-        _signed_sources.reset(token)
-
-
-def with_signature(source: str) -> str:
-    """What `signature_withheld` was given, inside the flow that got the other form."""
-    return next((one for one in _signed_sources.get() if public_form(one) == source), source)

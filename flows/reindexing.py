@@ -1,12 +1,14 @@
 """The `reindex-catalog` flow."""
 
-from prefect import flow
+from prefect import flow, get_run_logger
 
 from weightprint.errors import SourceError, first_causes
+from weightprint.flows.frame import framed
 from weightprint.flows.indexing import run_request
-from weightprint.flows.parameters import Text, Texts, load_blocks
+from weightprint.flows.parameters import Text, Texts
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.watch.recheck import Outcome
+from weightprint.reports.wording import printable
 from weightprint.results import Model
 from weightprint.tasks.artifacts import publish_outcomes
 from weightprint.tasks.rechecks import list_sources, recheck_sources
@@ -18,7 +20,7 @@ async def reindex_catalog(
     force: bool = False,
     *,
     watch: Texts = (),
-    runner: str = LOCAL,
+    runner: Text = LOCAL,
     store: Text = "",
     credentials: Text = "",
 ) -> list[Outcome]:
@@ -32,14 +34,17 @@ async def reindex_catalog(
         store: The name of a Weightprint Store block. By default the environment's store.
         credentials: The name of a Weightprint Source Credentials block.
     """
-    where, secrets = await load_blocks(store, credentials)
 
     async def index(request: IndexRequest) -> Model:
         return (await run_request(request, runner, store, credentials)).models[0]
 
-    sources = await list_sources(watch, force, store=where, credentials=secrets)
-    outcomes = await recheck_sources(sources, index, store=where, credentials=secrets)
-    await publish_outcomes(outcomes)
-    if failed := [f"{o.name or o.source}: {o.detail}" for o in outcomes if o.status == "failed"]:
-        raise SourceError(f"{len(failed)} of {len(outcomes)} failed.\n{first_causes(failed)}")
-    return outcomes
+    async with framed(store, credentials) as run:
+        where, secrets = run.store, run.credentials
+        sources = await list_sources(watch, force, store=where, credentials=secrets)
+        outcomes = await recheck_sources(sources, index, store=where, credentials=secrets)
+        run.verdict = await publish_outcomes(outcomes, store=where)
+        failed = [f"{o.name or o.source}: {o.detail}" for o in outcomes if o.status == "failed"]
+        if failed:
+            get_run_logger().info("%s", printable(run.verdict))
+            raise SourceError(f"{len(failed)} of {len(outcomes)} failed.\n{first_causes(failed)}")
+        return outcomes

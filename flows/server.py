@@ -4,7 +4,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 
 from prefect import get_client
@@ -40,13 +40,16 @@ def prefect_server(port: int) -> Iterator[None]:
         yield
         return
 
-    with (
-        _listen(port) as listener,
-        temporary_settings({"api.url": f"http://{LOOPBACK}:{listener.getsockname()[1]}/api"}),
-    ):
+    with ExitStack() as stack:
+        listener = stack.enter_context(_listen(port))
+        api = f"http://{LOOPBACK}:{listener.getsockname()[1]}/api"
+        stack.enter_context(temporary_settings({"api.url": api}))
         import uvicorn
         from prefect.server.api.server import create_app
 
+        from weightprint.flows.database import writers_take_turns
+
+        stack.enter_context(writers_take_turns())
         server = uvicorn.Server(
             uvicorn.Config(
                 create_app(final=True),

@@ -6,7 +6,8 @@ from prefect import flow
 from prefect.runtime import flow_run
 
 from weightprint.errors import VerificationError, first_causes
-from weightprint.flows.parameters import Text, load_blocks
+from weightprint.flows.frame import framed
+from weightprint.flows.parameters import Text, require_filled
 from weightprint.reports.verification import headline
 from weightprint.reports.wording import printable
 from weightprint.results import Verification
@@ -22,13 +23,13 @@ from weightprint.tasks.verification import publish_verification, run_gate
     result_serializer="json",
 )
 async def verify_model(
-    model: str,
+    model: Text,
     base: Text = "",
     expect: Literal["", "identical", "quantized", "modified"] = "",
     exact: bool = False,
     policy: Text = "",
     *,
-    runner: str = LOCAL,
+    runner: Text = LOCAL,
     store: Text = "",
     credentials: Text = "",
 ) -> Verification:
@@ -44,12 +45,13 @@ async def verify_model(
         store: The name of a Weightprint Store block. By default the environment's store.
         credentials: The name of a Weightprint Source Credentials block.
     """
-    where, secrets = await load_blocks(store, credentials)
-    result = await run_gate(
-        model, base or None, expect or None, exact, policy or None, store=where, credentials=secrets
-    )
-    await publish_verification(result)
-    if not result.ok:
-        broken = [printable(f"[{each.rule}] {each.reason}") for each in result.failures]
-        raise VerificationError(f"{printable(headline(result))}\n{first_causes(broken)}")
-    return result
+    require_filled(model=model)
+    async with framed(store, credentials) as run:
+        rules = base or None, expect or None, exact, policy or None
+        result = await run_gate(model, *rules, store=run.store, credentials=run.credentials)
+        await publish_verification(result, store=run.store)
+        run.verdict = printable(headline(result))
+        if not result.ok:
+            broken = [printable(f"[{each.rule}] {each.reason}") for each in result.failures]
+            raise VerificationError(f"{run.verdict}\n{first_causes(broken)}")
+        return result

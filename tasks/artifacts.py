@@ -1,6 +1,7 @@
 """What a run shows in the dashboard."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from anyio.to_thread import run_sync
 from prefect import get_run_logger
@@ -8,55 +9,81 @@ from prefect.artifacts import acreate_markdown_artifact
 
 from weightprint.blocks import WeightprintStore
 from weightprint.pipeline.lineage import compare_models, get_lineage
-from weightprint.pipeline.watch.recheck import Outcome
+from weightprint.pipeline.watch.recheck import Outcome, claims_in_doubt
 from weightprint.reports.markdown import index_markdown, pair_markdown
 from weightprint.reports.rechecks import HEADINGS, outcomes_markdown, outcomes_sentence
+from weightprint.reports.verdicts import claim_sentence, indexed_sentence
 from weightprint.reports.wording import printable
 from weightprint.results import Lineage, Model, Pair
 from weightprint.store.store import Store
+from weightprint.tasks.catalogue import catalogue_address, catalogue_key, described
 from weightprint.tasks.naming import artifact_key
 from weightprint.tasks.policy import open_store, step
+
+
+async def publish(store: Store, markdown: str, kind: str, *names: str) -> None:
+    """A run's report says when it was made, and leads to the catalogue as it is now."""
+    address = catalogue_address(store)
+    current = f"[the catalogue]({address})" if address else f"the artifact `{catalogue_key(store)}`"
+    dated = f"As of {datetime.now(UTC):%Y-%m-%d %H:%M} UTC. For what is known now, see {current}."
+    lead, _, rest = markdown.partition("\n\n")
+    await acreate_markdown_artifact(
+        f"{lead}\n\n{dated}\n\n{rest}",
+        key=artifact_key(kind, *names, store=store.database.label),
+        description=described(store),
+    )
 
 
 @step()
 async def publish_summary(
     model: Model, pairs: Sequence[Pair], *, store: WeightprintStore | None = None
-) -> None:
-    """Publish a model's family as a graph, and how it differs from its nearest relative."""
+) -> str:
+    """Publish a model's family, and how it differs from its nearest relative. Return the gist."""
+    opened = open_store(store)
 
-    def write(opened: Store) -> str:
+    def write() -> tuple[str, str]:
         lineage = get_lineage(opened, model.name, every_pair=False)
         other = _nearest(model.name, pairs, lineage)
         nearest = compare_models(opened, other, model.name) if other else None
-        return index_markdown(model, pairs, lineage, nearest)
+        if nearest and nearest.upstream == "b":  # Changes read from the parent to the child.
+            nearest = compare_models(opened, nearest.b, nearest.a)
+        gist = indexed_sentence(model, lineage, nearest)
+        return index_markdown(model, pairs, lineage, nearest), gist
 
-    markdown = await run_sync(write, open_store(store))
-    await acreate_markdown_artifact(markdown, key=artifact_key("index", model.name))
+    markdown, gist = await run_sync(write)
+    await publish(opened, markdown, "index", model.name)
+    return gist
 
 
 @step()
 async def publish_pair(pair: Pair, *, store: WeightprintStore | None = None) -> None:
     """Publish the report of a pair, with the family around it."""
+    opened = open_store(store)
 
-    def write(opened: Store) -> str:
-        has_family = opened.version(pair.b).current  # An older version is in no tree.
-        lineage = get_lineage(opened, pair.b, every_pair=False) if has_family else None
+    def write() -> str:
+        # An older version is in no tree.
+        current = [name for name in (pair.b, pair.a) if opened.version(name).current]
+        lineage = get_lineage(opened, current[0], every_pair=False) if current else None
         return pair_markdown(pair, lineage)
 
-    markdown = await run_sync(write, open_store(store))
-    await acreate_markdown_artifact(markdown, key=artifact_key("compare", pair.a, pair.b))
+    await publish(opened, await run_sync(write), "compare", pair.a, pair.b)
 
 
 @step()
-async def publish_outcomes(outcomes: Sequence[Outcome]) -> None:
-    """Publish what a recheck did. The log has a line for every source that was not unchanged."""
-    log = get_run_logger()
+async def publish_outcomes(
+    outcomes: Sequence[Outcome], *, store: WeightprintStore | None = None
+) -> str:
+    """Publish what a recheck did, and return the gist. Each source that changed is logged."""
+    opened, log = open_store(store), get_run_logger()
     for outcome in outcomes:
         if outcome.status != "unchanged":
             line = f"{outcome.name or outcome.source}: {HEADINGS[outcome.status]}. {outcome.detail}"
             log.info("%s", printable(line.strip()))
-    log.info("%s", outcomes_sentence(outcomes))
-    await acreate_markdown_artifact(outcomes_markdown(outcomes), key="reindex-catalog")
+    claims = await run_sync(claims_in_doubt, opened, outcomes)
+    for claim in claims:
+        log.warning("%s", printable(f"{claim_sentence(claim)} {claim.reason}"))
+    await publish(opened, outcomes_markdown(outcomes, claims), "reindex-catalog")
+    return outcomes_sentence(outcomes, claims)
 
 
 def _nearest(name: str, pairs: Sequence[Pair], lineage: Lineage) -> str | None:

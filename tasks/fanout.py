@@ -25,7 +25,7 @@ async def fingerprint_shards(
     """
     # A Dask worker has another environment, and must write to this run's store.
     store = (store or WeightprintStore()).resolved()
-    async with shard_runner(runner) as run, published_progress(plan) as progress:
+    async with shard_runner(runner) as run, published_progress(plan, store.open()) as progress:
 
         async def fingerprint(shard: ShardRef) -> ShardResult:
             on_bytes = partial(progress.advance, shard.file)

@@ -16,10 +16,10 @@ def run_name(*texts: str) -> str:
     return " and ".join(re.sub(r"[^\w./@:+=-]+", "-", public_form(t))[-LONGEST:] for t in texts)
 
 
-def artifact_key(kind: str, *names: str) -> str:
-    """The same for every run on these models, so that the dashboard shows them as a history."""
+def artifact_key(kind: str, *names: str, store: str = "") -> str:
+    """The same for every run on these models of a store: the dashboard shows them as a history."""
     words = re.findall(r"[a-z0-9]+", " ".join(names).lower()[-LONGEST:])
-    return "-".join([kind, *words, _suffix(*names)])
+    return "-".join([kind, *words, _suffix(store, *names)])
 
 
 def asset_key(kind: str, name: str) -> str:

@@ -1,6 +1,7 @@
 """Rechecking a catalogue. A model that has not changed costs Prefect no task and no run."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import anyio
 from prefect import get_run_logger
@@ -12,6 +13,7 @@ from weightprint.pipeline.watch.recheck import Indexer, Outcome, Rechecks, confi
 from weightprint.reports.wording import printable
 from weightprint.results import Model
 from weightprint.sources.spec import public_form
+from weightprint.tasks.failures import for_the_form
 from weightprint.tasks.policy import open_store, reveal, step
 
 # A recheck mostly waits for headers. More at once would eat into the Hub's request quota.
@@ -67,4 +69,5 @@ async def recheck_sources(
     async with anyio.create_task_group() as group:
         for _ in range(RECHECKS_AT_ONCE):
             group.start_soon(work)
-    return sorted(outcomes, key=lambda outcome: outcome.name or outcome.source)
+    advised = (replace(outcome, detail=for_the_form(outcome.detail)) for outcome in outcomes)
+    return sorted(advised, key=lambda outcome: outcome.name or outcome.source)

@@ -4,7 +4,6 @@ from dataclasses import asdict
 
 from anyio.to_thread import run_sync
 from prefect import get_run_logger
-from prefect.artifacts import acreate_markdown_artifact
 from prefect.events import emit_event
 
 from weightprint.blocks import SourceCredentials, WeightprintStore
@@ -15,8 +14,8 @@ from weightprint.reports.markdown import escape, pair_markdown
 from weightprint.reports.verification import details, headline
 from weightprint.reports.wording import printable
 from weightprint.results import Verification
+from weightprint.tasks.artifacts import publish
 from weightprint.tasks.events import VERIFICATION_FAILED, VERIFICATION_PASSED, model_resource
-from weightprint.tasks.naming import artifact_key
 from weightprint.tasks.policy import open_store, reveal, step
 
 
@@ -40,14 +39,16 @@ async def run_gate(
 
 
 @step()
-async def publish_verification(result: Verification) -> None:
+async def publish_verification(
+    result: Verification, *, store: WeightprintStore | None = None
+) -> None:
     """Log the result, publish it above the report of its pair, and emit it as an event."""
     pair, lines = result.pair, list(details(result))
     get_run_logger().info("%s", "\n".join(map(printable, (headline(result), *lines))))
     bullets = "\n".join(f"- {escape(line)}" for line in lines)
     report = await run_sync(pair_markdown, pair)
     markdown = f"# {escape(headline(result))}\n\n{bullets}\n\n{report}"
-    await acreate_markdown_artifact(markdown, key=artifact_key("verify", pair.b))
+    await publish(open_store(store), markdown, "verify", pair.b)
     payload = {
         "ok": result.ok,
         "model": pair.b,

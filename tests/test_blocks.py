@@ -27,6 +27,22 @@ def test_empty_fields_come_from_the_environment(home, monkeypatch):
     assert settings.files_url.get_secret_value() == "memory://block"
 
 
+def test_typed_fields_are_trimmed(tmp_path):
+    store = WeightprintStore(home=f" {tmp_path}\n", files_url="\n", database_url=None)
+    credentials = SourceCredentials(hub_token="hush\n", bearer_tokens={"host ": "hush\n"}).reveal()
+
+    assert (store.open().settings.home, store.open().settings.files_url) == (tmp_path, None)
+    assert (credentials.hub_token, credentials.bearer_tokens) == ("hush", {"host": "hush"})
+
+
+def test_every_field_but_home_is_secret_and_has_one_type():
+    for block in (WeightprintStore, SourceCredentials):
+        schema = block.model_json_schema()
+        secret = {field.removesuffix(".*") for field in schema["secret_fields"]}
+        assert secret == schema["properties"].keys() - {"home"}
+        assert all("type" in field for field in schema["properties"].values())
+
+
 def test_secrets_are_not_printed():
     options = SecretDict({"key": "hush"})
     store = WeightprintStore(database_url="postgresql://me:hush@host/db", files_options=options)

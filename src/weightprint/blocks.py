@@ -3,11 +3,12 @@
 Every Prefect server and worker imports this module, so it imports little else until asked.
 """
 
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from prefect.blocks.core import Block
 from prefect.blocks.fields import SecretDict
-from pydantic import Field, SecretStr
+from pydantic import Field, SecretStr, field_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from weightprint.sources.credentials import Credentials
 
@@ -15,6 +16,20 @@ if TYPE_CHECKING:
     from weightprint.store.store import Store
 
 __all__ = ["SourceCredentials", "WeightprintStore"]
+
+# The dashboard draws an input box only for a field whose schema has one type and no null default.
+Unset = SkipJsonSchema[None]
+
+
+def _unset() -> None:
+    return None
+
+
+def _trimmed(value: Any) -> Any:
+    """Without the spaces and new lines that come with typed or pasted text."""
+    if isinstance(value, dict):
+        return {_trimmed(key): _trimmed(each) for key, each in value.items()}
+    return value.strip() if isinstance(value, str) else value
 
 
 class WeightprintStore(Block):
@@ -33,16 +48,16 @@ class WeightprintStore(Block):
     _block_type_name = "Weightprint Store"
     _block_type_slug = "weightprint-store"
 
-    home: str | None = Field(
-        default=None, description="The folder for whatever has no URL of its own."
+    home: str | Unset = Field(
+        default_factory=_unset, description="The folder for whatever has no URL of its own."
     )
-    database_url: SecretStr | None = Field(
-        default=None,
+    database_url: SecretStr | Unset = Field(
+        default_factory=_unset,
         title="Database URL",
         description="The catalogue: postgresql://USER:PASSWORD@HOST/NAME or sqlite:///PATH.",
     )
-    files_url: SecretStr | None = Field(
-        default=None,
+    files_url: SecretStr | Unset = Field(
+        default_factory=_unset,
         title="Files URL",
         description="The fingerprint files: a folder, or an fsspec URL such as s3://BUCKET/PREFIX.",
     )
@@ -50,6 +65,8 @@ class WeightprintStore(Block):
         default_factory=lambda: SecretDict({}),
         description="Options of that fsspec file system, such as key, secret and endpoint_url.",
     )
+
+    _trim = field_validator("*", mode="before")(_trimmed)
 
     def open(self) -> "Store":
         from weightprint.settings import Settings
@@ -88,8 +105,9 @@ class SourceCredentials(Block):
     _block_type_name = "Weightprint Source Credentials"
     _block_type_slug = "weightprint-source-credentials"
 
-    hub_token: SecretStr | None = Field(
-        default=None, description="For the Hugging Face Hub. If empty, HF_TOKEN or the saved login."
+    hub_token: SecretStr | Unset = Field(
+        default_factory=_unset,
+        description="For the Hugging Face Hub. If empty, HF_TOKEN or the saved login.",
     )
     bearer_tokens: SecretDict = Field(
         default_factory=lambda: SecretDict({}),
@@ -99,6 +117,8 @@ class SourceCredentials(Block):
         default_factory=lambda: SecretDict({}),
         description="Options of a bucket's fsspec file system: key, secret, endpoint_url...",
     )
+
+    _trim = field_validator("*", mode="before")(_trimmed)
 
     def reveal(self) -> Credentials:
         return Credentials(

@@ -199,3 +199,4 @@ def test_compare_keeps_the_version_that_a_name_meant(api, tmp_path):
     pair = asyncio.run(compare_models(str(folder), "model"))
 
     assert (pair.a, pair.b, pair.kind) == ("model", "model@1", "modified")
+    assert asyncio.run(compare_models("model\n", " model@1")) == pair

@@ -47,6 +47,23 @@ def test_only_new_and_changed_models_get_a_run(api, tmp_path):
     assert [{p.a, p.b} for p in weightprint.get_lineage().pairs] == [{"same", "new"}]
 
 
+def test_a_card_that_newly_names_a_false_parent_comes_first(api, tmp_path):
+    for seed, name in enumerate(["stranger", "claimant"]):
+        weightprint.index(settled(tmp_path / name, llama(seed, layers=1)))
+    (tmp_path / "claimant/README.md").write_text("---\nbase_model: stranger\n---\n")
+
+    outcomes = asyncio.run(reindex_catalog())
+
+    assert [(o.name, o.status) for o in outcomes] == [
+        ("claimant", "changed"),
+        ("stranger", "unchanged"),
+    ]
+    report = api.artifact(latest_run(api), "markdown")["data"]
+    assert report.startswith("1 contradicted claim. Rechecked 2 sources: 1 changed, 1 unchanged.")
+    assert report.index("| claimant | stranger | contradicted |") < report.index("## Changed")
+    assert api.log_of(latest_run(api))[-2] == report.partition("\n")[0]
+
+
 def test_a_bad_model_fails_the_run_but_not_the_others(api, tmp_path):
     models = tmp_path / "models"
     weightprint.index(settled(models / "known", llama(0)))

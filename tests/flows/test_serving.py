@@ -1,17 +1,22 @@
+import asyncio
 import os
 import signal
 import socket
+import sqlite3
 import threading
+from contextlib import closing
 
 import psutil
 import pytest
 
 import weightprint
+from benchmarks.submissions import submit_while_indexing
 from tests.support.models import llama, save
 from tests.support.servers import RangeServer
 from tests.support.service import PATIENCE, PREFECT, eventually, run_command, serving
 from weightprint.blocks import WeightprintStore
 from weightprint.cli import run
+from weightprint.flows.deployments import default_deployments
 from weightprint.settings import Settings
 
 pytestmark = pytest.mark.server
@@ -89,6 +94,72 @@ def test_the_recheck_is_nightly_and_a_schedule_fires_it(api, home, tmp_path):
 
     assert api.completed(started)["auto_scheduled"]
     assert [model.name for model in weightprint.list_models()] == ["watched"]
+
+
+# Such a run is accepted like any other, and costs no process.
+FAR_AHEAD = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2200-01-01T00:00:00Z"}}
+LATER = {"parameters": {"model": "/later"}, "state": FAR_AHEAD}
+
+
+def test_runs_that_are_submitted_while_another_indexes_are_all_accepted(api, tmp_path):
+    busy = save(tmp_path / "busy", llama(layers=1), shards=2)
+
+    tally = asyncio.run(submit_while_indexing(api, LATER, runs=20, clients=4, models=[busy]))
+
+    assert (tally.statuses, tally.indexed > 0, tally.lost) == ({201: 20}, True, 0)
+    for submitted in api.runs_of("/later"):
+        api.request("DELETE", f"flow_runs/{submitted['id']}")
+
+
+def test_a_submission_waits_for_another_writer(service):
+    path = f"deployments/{service.deployment('index-model/default')['id']}/create_flow_run"
+    database = service.home.parent / "prefect/prefect.db"
+
+    with closing(sqlite3.connect(database, PATIENCE, check_same_thread=False)) as writer:
+        writer.execute("BEGIN IMMEDIATE")
+        (release := threading.Timer(1, writer.rollback)).start()
+        try:
+            submitted = service.request("POST", path, LATER)
+        finally:
+            release.join()
+
+    assert submitted["state_type"] == "SCHEDULED"
+    service.request("DELETE", f"flow_runs/{submitted['id']}")
+
+
+def test_what_is_saved_on_a_deployment_outlasts_a_restart(api):
+    def start(cron=None, **parameters):
+        recheck = default_deployments(cron, parameters)[-1].model_copy(update={"name": "lasting"})
+        asyncio.run(recheck.aapply())
+        saved = api.deployment("reindex-catalog/lasting")
+        return saved, sorted(each["schedule"]["cron"] for each in saved["schedules"])
+
+    path = f"deployments/{start(runner='dask')[0]['id']}"
+    edits = {"parameters": {"watch": ["/models"], "store": "mine"}, "tags": ["mine"]}
+    api.request("PATCH", path, edits | {"concurrency_limit": 2, "paused": True})
+    api.request("POST", f"{path}/schedules", [{"schedule": {"cron": "0 0 1 1 *"}}])
+
+    saved, crons = start()
+    assert {key: saved[key] for key in edits} == edits
+    assert (saved["global_concurrency_limit"]["limit"], saved["paused"]) == (2, False)
+    assert crons == ["0 0 1 1 *", "0 3 * * *"]
+
+    saved, crons = start("0 0 2 1 *", store="", credentials="given")
+    assert saved["parameters"] == {"watch": ["/models"], "credentials": "given"}
+    assert crons == ["0 0 1 1 *", "0 0 2 1 *"]
+    api.request("DELETE", path)
+
+
+def test_the_catalogue_follows_what_a_command_does(service, tmp_path):
+    folder = save(tmp_path / "by-command", llama(31, layers=1))
+
+    weightprint.index(folder, settings=Settings(home=service.home))
+
+    (shown,) = eventually(
+        lambda: [each for each in service.catalogue(service.home) if "by-command" in each["data"]],
+        "the catalogue's artifact",
+    )
+    assert shown["flow_run_id"] is None
 
 
 def test_the_server_knows_the_blocks(service):

@@ -67,11 +67,7 @@ class Service:
         return os.environ | {"PREFECT_API_URL": self.api}
 
     def request(self, method, path, body=None):
-        def answer():
-            response = httpx.request(method, f"{self.api}/{path}", json=body, timeout=PATIENCE)
-            return response.status_code != 503 and response  # Its SQLite database is busy.
-
-        response = eventually(answer, f"an answer to {path}")
+        response = httpx.request(method, f"{self.api}/{path}", json=body, timeout=PATIENCE)
         assert response.is_success, response.text
         return response.json() if response.content else None
 
@@ -110,6 +106,24 @@ class Service:
         (artifact,) = (artifact for artifact in artifacts if artifact["type"] == kind)
         return artifact
 
+    def catalogue(self, home):
+        """The artifacts that show the whole catalogue of the store in `home`."""
+        wanted = {"artifacts": {"key": {"like_": "catalogue-"}}}
+        found = self.request("POST", "artifacts/filter", wanted)
+        return [each for each in found if f"{home}/" in each["description"].replace("\\", "")]
+
+    def log_of(self, run):
+        """Its messages in order, once it has logged its end."""
+
+        def ended():
+            logs = self.request(
+                "POST", "logs/filter", {"logs": {"flow_run_id": {"any_": [run["id"]]}}}
+            )
+            ends = (log for log in logs if not log["task_run_id"])
+            return any(log["message"].startswith("Finished in state") for log in ends) and logs
+
+        return [log["message"] for log in eventually(ended, "the end of a log")]
+
     def events(self, name, model):
         """The events of this name about a model, once there is one."""
         wanted = {
@@ -141,6 +155,16 @@ def serving(folder, *options, **variables):
         yield Service(process, eventually(greeting, "serve to start")[1], home, log)
 
 
+def drain_prefect():
+    """Prefect sends events and logs from threads, which would retry a stopped server at exit."""
+    if "prefect" in sys.modules:
+        from prefect.events.worker import EventsWorker
+        from prefect.logging.handlers import APILogWorker
+
+        EventsWorker.drain_all()
+        APILogWorker.drain_all()
+
+
 @pytest.fixture(scope="session")
 def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("service")
@@ -152,13 +176,7 @@ def service(tmp_path_factory):
         PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL="1",
     ) as running:
         yield running
-        # Prefect sends events and logs from threads, which would retry a stopped server at exit.
-        if "prefect" in sys.modules:
-            from prefect.events.worker import EventsWorker
-            from prefect.logging.handlers import APILogWorker
-
-            EventsWorker.drain_all()
-            APILogWorker.drain_all()
+        drain_prefect()
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-NIGHTLY = "0 3 * * *"
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -23,7 +22,9 @@ def serve(
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="For the server, if PREFECT_API_URL is not set.")
     ] = 4200,
-    cron: Annotated[str, typer.Option(help="When reindex-catalog runs, in UTC.")] = NIGHTLY,
+    cron: Annotated[
+        str | None, typer.Option(help="When reindex-catalog runs, in UTC. At first, 0 3 * * *.")
+    ] = None,
     runner: Annotated[
         str | None, typer.Option(help="local, dask, or a Dask scheduler's address.")
     ] = None,
@@ -34,9 +35,13 @@ def serve(
         str | None, typer.Option(metavar="BLOCK", help="A Weightprint Source Credentials block.")
     ] = None,
 ) -> None:
-    """Start Prefect's server and dashboard, and serve the flows."""
+    """Start Prefect's server and dashboard, and serve the flows.
+
+    An option that is left out keeps its last value, or the one saved in the dashboard.
+    """
     turn_telemetry_off()
     from weightprint.flows import serving
 
     parameters = {"runner": runner, "store": store, "credentials": credentials}
-    serving.serve(port, cron, {name: value for name, value in parameters.items() if value})
+    given = {name: value for name, value in parameters.items() if value is not None}
+    serving.serve(port, cron, given)

@@ -33,7 +33,7 @@ async def find_model(
     store: Store, model: str, credentials: Credentials | None = None
 ) -> str | IndexRequest:
     """The catalogue's name for a MODEL or, for a source, the request that indexes it."""
-    if name := await run_sync(_catalogued_name, store, model):
+    if name := await run_sync(catalogued_name, store, model):
         return name
     try:
         async with opened(store, model, credentials) as source:
@@ -86,7 +86,7 @@ async def resolve_all(
     return [names[spec] for spec in specs]
 
 
-def _catalogued_name(store: Store, model: str) -> str | None:
+def catalogued_name(store: Store, model: str) -> str | None:
     """`model` if it is a name; None if it is a source, even that of the model of this name."""
     if (version := store.catalogue.find(model)) is None:
         return None

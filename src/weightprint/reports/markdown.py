@@ -3,12 +3,15 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from weightprint.errors import first_few
 from weightprint.reports import wording
 from weightprint.reports.drift_grid import drift_grid
-from weightprint.reports.families import Family, around, families, worst_first
+from weightprint.reports.families import around, families, worst_first
 from weightprint.reports.graphs import mermaid
+from weightprint.reports.operations import label
+from weightprint.reports.verdicts import relatives_sentence
 from weightprint.reports.wording import cosine, counted, figure
-from weightprint.results import Claim, Diff, Lineage, Model, Pair
+from weightprint.results import Claim, Diff, Explanation, Lineage, Model, Pair
 
 # An artifact is a summary kept in Prefect's database; the HTML report has everything.
 MOST_ROWS = 20
@@ -20,6 +23,15 @@ MARKUP = r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=\d)[.)](?= )"
 # What a renderer turns into a link by itself. No escape prevents that, but a code span does.
 ADDRESS = r"(?:(?:https?|ftp)://|www\.|@[\w-]+\.)+"
 SPECIAL = re.compile(f"({ADDRESS})|{MARKUP}", re.IGNORECASE)
+TERMS = (
+    "Similarity is the cosine between the two models' weights. Drift is the size of the change "
+    "beside the size of A's weights. Both are estimated from the fingerprints."
+)
+KEY = (
+    "A solid arrow leads from a parent to its child. With a dashed one, a model that is not "
+    "catalogued may stand between them. A line with no arrow joins relatives whose order is not "
+    "known. Drift is the estimated size of the change, beside the size of the weights."
+)
 
 
 def escape(text: str) -> str:
@@ -28,25 +40,27 @@ def escape(text: str) -> str:
     return SPECIAL.sub(lambda found: f"`{found[0]}`" if found[1] else f"\\{found[0]}", shown)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], limit: int = MOST_ROWS) -> str:
     """The first rows and a count of the rest; nothing if there are none."""
     body = list(rows)
     lines = [header, ["---"] * len(header)]
-    lines += [[escape(str(cell)) for cell in row] for row in body[:MOST_ROWS]]
-    rest = f"\n\nAnd {len(body) - MOST_ROWS:,} more." if len(body) > MOST_ROWS else ""
+    lines += [[escape(str(cell)) for cell in row] for row in body[:limit]]
+    rest = f"\n\nAnd {len(body) - limit:,} more." if len(body) > limit else ""
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) + rest if body else ""
 
 
 def pair_markdown(pair: Pair, lineage: Lineage | None = None) -> str:
     """The report of one pair. With `lineage`, the graph shows the family around it."""
     lineage = lineage or Lineage(models=(), pairs=(pair,), tree=())
-    claims = (claim for claim in lineage.claims if claim.model in (pair.a, pair.b))
-    return _blocks(
+    # A claim on a third model says nothing of this pair.
+    claims = (claim for claim in lineage.claims if {claim.model, claim.parent} == {pair.a, pair.b})
+    return blocks(
         f"# {wording.verdict_label(pair).capitalize()}",
         escape(wording.verdict_sentence(pair)),
         _pairs_table([pair]),
-        _section("Family", _family_graph(lineage, pair.b)),
-        _section("Claimed against measured", _claims_table(claims)),
+        TERMS if pair.similarity is not None else "",
+        section("Claimed against measured", claims_table(claims)),
+        section("Family", _family_graph(lineage, pair.b, pair.a)),
         _pair_detail(pair),
     )
 
@@ -60,30 +74,29 @@ def index_markdown(
     closest = sorted(pairs, key=lambda pair: -(pair.similarity or 0))
     claims = (claim for claim in lineage.claims if claim.model == model.name)
     skipped = ((tensor.name, tensor.reason) for tensor in model.skipped)
-    unread = (f"{wording.UNREAD}. {u.reason}" for u in lineage.unread if u.name == model.name)
-    none = escape(next(unread, "None found in the catalogue."))
-    return _blocks(
+    none = escape(relatives_sentence(model, lineage))
+    return blocks(
         f"# {escape(wording.marked(model))}",
         escape(wording.verdict_sentence(nearest)) if nearest else "",
         table(["id", "version", "shards", "tensors", "parameters", "bytes read"], [facts]),
-        _section("Warnings", _bullets(model.warnings)),
-        _section("Claimed against measured", _claims_table(claims)),
-        _section("Family", _family_graph(lineage, model.name)),
-        _section("Relatives", _pairs_table(closest) or none),
+        section("Warnings", bullets(model.warnings)),
+        section("Claimed against measured", claims_table(claims)),
+        section("Family", _family_graph(lineage, model.name)),
+        section("Relatives", *((_pairs_table(closest), TERMS) if closest else (none,))),
         _pair_detail(nearest) if nearest else "",
-        _section("Skipped tensors", table(["tensor", "reason"], skipped)),
+        section("Skipped tensors", table(["tensor", "reason"], skipped)),
     )
 
 
-def _blocks(*blocks: str) -> str:
-    return "\n\n".join(filter(None, blocks))
+def blocks(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
 
 
-def _section(title: str, *blocks: str) -> str:
-    return _blocks(f"## {title}", *blocks) if any(blocks) else ""
+def section(title: str, *parts: str) -> str:
+    return blocks(f"## {title}", *parts) if any(parts) else ""
 
 
-def _bullets(sentences: Sequence[str]) -> str:
+def bullets(sentences: Sequence[str]) -> str:
     return "\n".join(f"- {escape(sentence)}" for sentence in sentences[:MOST_ROWS] if sentence)
 
 
@@ -94,27 +107,50 @@ def _pairs_table(pairs: Iterable[Pair]) -> str:
     return table(["A", "B", "verdict", "similarity", "drift"], rows)
 
 
-def _claims_table(claims: Iterable[Claim]) -> str:
+def claims_table(claims: Iterable[Claim], limit: int = MOST_ROWS) -> str:
     rows = ((c.model, c.parent, c.status, c.reason) for c in worst_first(claims))
-    return table(["model", "claimed parent", "status", "why"], rows)
+    return table(["model", "claimed parent", "status", "why"], rows, limit)
 
 
-def _family_graph(lineage: Lineage, name: str) -> str:
-    family = next((f for f in families(lineage) if name in f.members), Family((name,), ()))
+def _family_graph(lineage: Lineage, *names: str) -> str:
+    """Around the first of these that has a relative. Nothing if none has."""
+    known = [
+        (name, f) for name in names for f in families(lineage) if name in f.members and f.links
+    ]
+    if not known:
+        return ""
+    name, family = known[0]
     shown = around(family, name, MOST_NODES)
     hidden = len(family.members) - len(shown.members)
-    return _blocks(
+    return blocks(
+        escape(f"{name} is outlined. With no known parent: {first_few(family.roots)}."),
         f"```mermaid\n{mermaid([shown], highlight=name)}```",
-        _bullets([wording.fork_sentence(f) for f in lineage.forks if name in f.models]),
+        bullets([wording.fork_sentence(f) for f in lineage.forks if name in f.models]),
         f"Not drawn: {counted(hidden, 'more distant relative')}." if hidden else "",
     )
 
 
 def _pair_detail(pair: Pair) -> str:
-    return _blocks(
-        _section("Evidence", _bullets([*pair.evidence, wording.layer_map_sentence(pair)])),
-        _section("Drift by layer and projection", _heat_map(pair)),
-        _section("Reasoning diff", _diff(pair.diff) if pair.diff and pair.drift != 0 else ""),
+    return blocks(
+        section("What was done", _explanation(pair.explanation) if pair.explanation else ""),
+        section("Evidence", bullets([*pair.evidence, wording.layer_map_sentence(pair)])),
+        section("Drift by layer and projection", _heat_map(pair)),
+        section("Reasoning diff", _diff(pair.diff) if pair.diff and pair.drift != 0 else ""),
+    )
+
+
+def _explanation(found: Explanation) -> str:
+    done = (
+        (label(each), f"{len(each.tensors):,}", figure(each.drift), each.evidence)
+        for each in found.operations
+    )
+    tokens = ((row.token or "", row.row, figure(row.drift)) for row in found.top_tokens)
+    unread = f"Left out of the sample: {counted(len(found.unread), 'changed tensor')}."
+    return blocks(
+        escape(f"From {found.a} to {found.b}, read from the weights, so these drifts are exact."),
+        table(["operation", "tensors", "drift", "evidence"], done) or "No operation was found.",
+        bullets([*found.evidence, unread if found.unread else ""]),
+        table(["most changed token", "row", "drift"], tokens),
     )
 
 
@@ -124,11 +160,15 @@ def _heat_map(pair: Pair) -> str:
         return ""
     from weightprint.reports.plots import data_url, heat_map
 
-    return _blocks(
-        escape(f"How far {pair.b} is from {pair.a}. The largest drift is {grid.peak}."),
+    return blocks(
+        escape(f"How far {pair.b} is from {pair.a}. The largest estimated drift is {grid.peak}."),
         f"![Heat map of drift by layer and projection]({data_url(heat_map(grid, PICTURE_INCHES))})",
     )
 
 
 def _diff(diff: Diff) -> str:
-    return _blocks(escape(wording.diff_sentence(diff)), table(*wording.diff_table(diff)))
+    return blocks(
+        escape(wording.diff_sentence(diff)),
+        table(*wording.diff_table(diff)),
+        escape(wording.diff_note(diff)),
+    )

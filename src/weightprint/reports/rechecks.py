@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from weightprint.pipeline.watch.recheck import Outcome, Status
-from weightprint.reports.markdown import table
+from weightprint.reports.markdown import claims_table, section, table
+from weightprint.reports.verdicts import doubts_sentence
 from weightprint.reports.wording import counted
+from weightprint.results import Claim
 
 # What calls for attention comes first.
 HEADINGS: dict[Status, str] = {
@@ -18,17 +20,18 @@ HEADINGS: dict[Status, str] = {
 }
 
 
-def outcomes_sentence(outcomes: Sequence[Outcome]) -> str:
+def outcomes_sentence(outcomes: Sequence[Outcome], claims: Sequence[Claim] = ()) -> str:
     if not outcomes:
         return "Nothing to recheck: the catalogue is empty, and nothing watched holds a model."
     counts = Counter(outcome.status for outcome in outcomes)
     tally = ", ".join(f"{counts[s]:,} {heading}" for s, heading in HEADINGS.items() if counts[s])
     read = sum(outcome.bytes_read for outcome in outcomes)
-    return f"Rechecked {counted(len(outcomes), 'source')}: {tally}. Read {counted(read, 'byte')}."
+    done = f"Rechecked {counted(len(outcomes), 'source')}: {tally}. Read {counted(read, 'byte')}."
+    return f"{doubts_sentence(claims)} {done}".strip()
 
 
-def outcomes_markdown(outcomes: Sequence[Outcome]) -> str:
-    blocks = [outcomes_sentence(outcomes)]
+def outcomes_markdown(outcomes: Sequence[Outcome], claims: Sequence[Claim] = ()) -> str:
+    blocks = [outcomes_sentence(outcomes, claims), section("Claims in doubt", claims_table(claims))]
     for status, heading in HEADINGS.items():
         rows = [
             (o.name or "", o.source, o.detail or f"{counted(o.bytes_read, 'byte')} read")
@@ -37,4 +40,4 @@ def outcomes_markdown(outcomes: Sequence[Outcome]) -> str:
         ]
         if rows:
             blocks += [f"## {heading.capitalize()}", table(["model", "source", "detail"], rows)]
-    return "\n\n".join(blocks)
+    return "\n\n".join(filter(None, blocks))

@@ -15,6 +15,7 @@ from weightprint.errors import (
     SourceChangedError,
     SourceNotFoundError,
     WeightprintError,
+    first_few,
 )
 from weightprint.formats.checkpoint.files import PIPELINE_INDEX, probed_names
 from weightprint.formats.checkpoint.side_files import open_if_present
@@ -23,9 +24,9 @@ from weightprint.pipeline.index.commit import merge_source
 from weightprint.pipeline.index.shard import is_finished, read_shard
 from weightprint.pipeline.index.steps import index_model, plan_opened
 from weightprint.pipeline.index.types import IndexRequest
-from weightprint.pipeline.lineage import record_lineage
+from weightprint.pipeline.lineage import get_lineage, record_lineage
 from weightprint.pipeline.resolve import opened
-from weightprint.results import Model
+from weightprint.results import Claim, Model
 from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.spec import first_part, kept_apart, parse_hub_id, public_form, scheme_of
@@ -186,8 +187,23 @@ async def recheck(
                 elif now != before:
                     status = "writing"
         return replace(outcome, status=status, detail=str(error))
-    status = "new" if not known else "unchanged" if known.model.id == model.id else "changed"
-    return replace(outcome, status=status, name=model.name, bytes_read=model.bytes_read)
+    outcome = replace(outcome, name=model.name, bytes_read=model.bytes_read)
+    if known is None or known.model.id != model.id:
+        return replace(outcome, status="changed" if known else "new")
+    if known.model.claimed_parents != model.claimed_parents:
+        parents = first_few(model.claimed_parents) or "no parent"
+        return replace(outcome, status="changed", detail=f"The same weights now claim {parents}.")
+    return replace(outcome, status="unchanged")
+
+
+def claims_in_doubt(store: Store, outcomes: Iterable[Outcome]) -> list[Claim]:
+    """The doubtful and contradicted claims that a new or changed model makes, or is named in."""
+    names = {outcome.name for outcome in outcomes if outcome.status in ("new", "changed")}
+    return [
+        claim
+        for claim in (get_lineage(store).claims if names else ())
+        if claim.status in ("doubtful", "contradicted") and names & {claim.model, claim.parent}
+    ]
 
 
 def _catalogued(store: Store, request: IndexRequest) -> Version | None:

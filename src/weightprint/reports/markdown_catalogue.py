@@ -1,0 +1,117 @@
+"""A store's whole catalogue as Markdown, for Prefect's dashboard. Doubts come first."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from weightprint.errors import first_few
+from weightprint.grouping import grouped
+from weightprint.reports import wording
+from weightprint.reports.families import Family, FamilyLink, families
+from weightprint.reports.graphs import mermaid
+from weightprint.reports.markdown import (
+    KEY,
+    MOST_NODES,
+    blocks,
+    bullets,
+    claims_table,
+    escape,
+    section,
+    table,
+)
+from weightprint.reports.verdicts import doubts_sentence, in_doubt
+from weightprint.reports.wording import counted
+from weightprint.results import Lineage, Model
+
+# The browser lays out each graph in turn. Later families have only their table.
+MOST_GRAPHS = 12
+# Of one table. At some 150 bytes a row, the text stays within what a browser draws at once.
+MOST_LISTED = 1000
+
+
+def catalogue_markdown(lineage: Lineage, store: str) -> str:
+    """`store` says where the catalogue is."""
+    if not lineage.models and not lineage.unread:
+        return blocks("# Catalogue", escape(f"{store} holds no model. Run index-model to add one."))
+    models = {model.name: model for model in lineage.models}
+    found = families(lineage)
+    related = [family for family in found if family.links]
+    unread = {each.name: each.reason for each in lineage.unread}
+    alone = [models[n] for f in found if not f.links for n in f.members if n not in unread]
+    doubts = in_doubt(lineage.claims)
+    others = [claim for claim in lineage.claims if claim.status in ("confirmed", "unchecked")]
+    size = f"{counted(len(models), 'model')} and {counted(len(related), 'family', 'families')}"
+    return blocks(
+        "# Catalogue",
+        f"**{doubts_sentence(doubts)}**" if doubts else "No claim is doubtful or contradicted.",
+        escape(f"{size} in {store}. This page is rewritten as the catalogue changes."),
+        section("Claims in doubt", claims_table(doubts, MOST_LISTED)),
+        section(wording.UNREAD, table(["model", "why"], unread.items(), MOST_LISTED)),
+        section(
+            "Families",
+            KEY if related else "",
+            *(
+                _family(family, models, lineage, is_drawn=place < MOST_GRAPHS)
+                for place, family in enumerate(related)
+            ),
+        ),
+        section(
+            "No relative found",
+            table(["model", "parameters", "licence"], map(_facts, alone), MOST_LISTED),
+        ),
+        section("Other claims", claims_table(others)),
+    )
+
+
+def _facts(model: Model) -> tuple[str, str, str]:
+    return wording.marked(model), wording.magnitude(model.parameters), model.license or ""
+
+
+def _family(family: Family, models: Mapping[str, Model], lineage: Lineage, is_drawn: bool) -> str:
+    ends = grouped(family.links, lambda link: link.end)
+    roots = family.roots
+
+    def row(name: str) -> tuple[str, ...]:
+        model, origins = models[name], [link.described for link in ends.get(name, ())]
+        step = f" (step {model.step})" if model.step else ""
+        origin = "; ".join(["no known parent"] * (name in roots) + origins)
+        return wording.marked(model) + step, origin, model.license or ""
+
+    drawn = _folded(family, models)
+    is_drawn = is_drawn and 1 < len(drawn.members) <= MOST_NODES
+    forks = (fork for fork in lineage.forks if fork.models[0] in family.members)
+    return blocks(
+        f"### {escape(first_few(roots[:1]))}: {counted(len(family.members), 'model')}",
+        f"```mermaid\n{mermaid([drawn])}```" if is_drawn else "",
+        table(["model", "origin", "licence"], map(row, _downwards(family, models)), MOST_LISTED),
+        bullets([wording.fork_sentence(fork) for fork in forks]),
+    )
+
+
+def _downwards(family: Family, models: Mapping[str, Model]) -> Iterator[str]:
+    """Each model after its parent, and a run's checkpoints in order of step."""
+    children = grouped(family.links, lambda link: link.start)
+    waiting, seen = [*_by_step(family.members, models)[::-1], *family.roots[:1]], set()
+    while waiting:
+        if (name := waiting.pop()) not in seen:
+            seen.add(name)
+            yield name
+            waiting += _by_step([link.end for link in children.get(name, ())], models)[::-1]
+
+
+def _by_step(names: Sequence[str], models: Mapping[str, Model]) -> list[str]:
+    return sorted(names, key=lambda name: (models[name].run or "", models[name].step or 0))
+
+
+def _folded(family: Family, models: Mapping[str, Model]) -> Family:
+    """With one node for the checkpoints of each training run."""
+    node = {name: name for name in family.members}
+    saved = _by_step([name for name in family.members if models[name].run], models)
+    for run in grouped(saved, lambda name: models[name].run).values():
+        if len(run) > 1:
+            steps = f"steps {models[run[0]].step} to {models[run[-1]].step}"
+            node |= dict.fromkeys(run, f"run of {run[-1]}: {len(run)} checkpoints, {steps}")
+    links: dict[tuple[str, str], FamilyLink] = {}
+    for link in family.links:
+        if (start := node[link.start]) != (end := node[link.end]):
+            links.setdefault((start, end), replace(link, start=start, end=end))
+    return replace(family, members=tuple(dict.fromkeys(node.values())), links=tuple(links.values()))
