@@ -16,15 +16,16 @@ from weightprint.reports.verdicts import claim_sentence, indexed_sentence
 from weightprint.reports.wording import printable
 from weightprint.results import Lineage, Model, Pair
 from weightprint.store.store import Store
-from weightprint.tasks.catalogue import catalogue_address, catalogue_key, described
+from weightprint.tasks.catalogue import catalogue_page, described, update_catalogue
 from weightprint.tasks.naming import artifact_key
 from weightprint.tasks.policy import open_store, step
 
 
 async def publish(store: Store, markdown: str, kind: str, *names: str) -> None:
     """A run's report says when it was made, and leads to the catalogue as it is now."""
-    address = catalogue_address(store)
-    current = f"[the catalogue]({address})" if address else f"the artifact `{catalogue_key(store)}`"
+    await update_catalogue(store)
+    # From an artifact's page or a run's. It holds wherever the dashboard is served.
+    current = f"[the catalogue](../../{await catalogue_page(store)})"
     dated = f"As of {datetime.now(UTC):%Y-%m-%d %H:%M} UTC. For what is known now, see {current}."
     lead, _, rest = markdown.partition("\n\n")
     await acreate_markdown_artifact(

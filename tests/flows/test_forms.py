@@ -81,9 +81,9 @@ def test_each_store_has_one_catalogue_which_runs_update_and_lead_to(api, tmp_pat
         after["description"],
         second["description"],
     )
-    address = f"{api.dashboard}/artifacts/key/{after['key']}"
-    assert f"see [the catalogue]({address})" in here["data"]
+    page = f"artifacts/artifact/{after['id']}"
+    assert f"see [the catalogue](../../{page})" in here["data"]
     assert "when it was indexed" in here["data"]
     link, verdict, _ = api.log_of(api.runs_of(tune)[0])[-3:]
-    assert link == f"The whole catalogue: {address}"
+    assert link == f"The whole catalogue: {api.dashboard}/v2/{page}"
     assert verdict.startswith("Indexed tune. tune was trained, merged or edited from base")

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from PIL import Image
 
-from tests.support.results import catalogue, crowd, detailed
+from tests.support.results import catalogue, crowd, detailed, model
 from weightprint.reports.markdown import index_markdown, pair_markdown
-from weightprint.results import Pair, SkippedTensor
+from weightprint.reports.markdown_catalogue import catalogue_markdown
+from weightprint.results import Explanation, Lineage, Operation, Pair, RowChange, SkippedTensor, Unread
 
 
 def test_a_pair_shows_its_family_a_heat_map_and_the_diff():
@@ -34,3 +35,43 @@ def test_a_summary_stays_small_and_keeps_the_parent_in_a_huge_family():
     assert f'["{model.name}"]' in text
     assert '["org/model-0000"]' in text
     assert "Not drawn: 970 more distant relatives." in text
+
+
+def test_a_claim_on_a_third_model_is_not_shown_as_the_pairs():
+    assert "confirmed" not in pair_markdown(Pair(a="loner", b="chat", verdict="unrelated"), catalogue())
+
+
+def test_what_was_done_is_shown_once_it_is_known():
+    lora = Operation(type="low-rank", tensors=("q", "v"), rank=8, drift=0.02, evidence="A gap.")
+    token = RowChange(tensor="embedding", row=2, drift=0.8, token="end")
+    found = Explanation(a="base", b="chat", operations=(lora,), top_tokens=(token,), unread=("k",))
+    text = pair_markdown(detailed("base", "chat", explanation=found))
+    assert "| low-rank (rank 8) | 2 | 0.02 | A gap. |" in text
+    assert "| end | 2 | 0.8 |" in text
+    assert "Left out of the sample: 1 changed tensor." in text
+    assert "What was done" not in pair_markdown(detailed())
+
+    lineage = catalogue()
+    tree = [replace(e, method="ties") if e.weight else replace(e, operations=(lora,)) for e in lineage.tree]
+    text = catalogue_markdown(replace(lineage, tree=tuple(tree)), "store")
+    assert re.search(r"\| chat \| from base: .*low-rank \(rank 8\)", text)
+    assert re.search(r"\| merged \| from chat: ties merge weight 0.7", text)
+
+
+def test_the_catalogue_has_doubts_first_and_takes_no_unread_model_for_a_loner():
+    lineage = catalogue()
+    unread = (Unread(name="garbled", reason="Why."),)
+    lineage = replace(lineage, models=(*lineage.models, model("garbled")), unread=unread)
+    text = catalogue_markdown(lineage, "store")
+    parts = ["**1 contradicted claim.**", "| loner | base | contradicted |", "| garbled | Why. |"]
+    parts += ["### base: 6 models", "### left: 2 models", "## No relative found", "| confirmed |"]
+    assert sorted(parts, key=text.index) == parts
+    assert text.count("garbled") == 1
+    assert "holds no model" in catalogue_markdown(Lineage(models=(), pairs=(), tree=()), "store")
+
+
+def test_a_catalogue_of_1000_lists_every_model_and_stays_small():
+    for lineage in (crowd(1000, 10), crowd(1000, 1000, children=1)):
+        text = catalogue_markdown(lineage, "store")
+        assert len(set(re.findall(r"^\| (org\S+) \|", text, re.MULTILINE))) == 1000
+        assert len(text) < 150_000

@@ -23,6 +23,7 @@ from tests.support.results import detailed, model, related, screen
 from weightprint.reports import markdown
 from weightprint.reports.exports import export
 from weightprint.reports.html import pages
+from weightprint.reports.markdown_catalogue import catalogue_markdown
 from weightprint.reports.terminal import ancestry, views
 from weightprint.reports.terminal.identification import identification_view
 from weightprint.results import (
@@ -129,13 +130,14 @@ def test_in_the_terminal_heat_map():
 def test_in_markdown():
     text = markdown.index_markdown(LINEAGE.models[1], LINEAGE.pairs, LINEAGE, PAIR)
     text += "\n\n" + markdown.pair_markdown(replace(PAIR, diff=None), LINEAGE)
+    text += "\n\n" + catalogue_markdown(LINEAGE, ALL)
     rendered = MarkdownIt("gfm-like", {"linkify": False}).render(text)
     cells = {Document(cell).text for cell in re.findall("<td>.*</td>", rendered)}
     items = {Document(item).text for item in re.findall("<li>.*</li>", rendered)}
     assert set(SHOWN) <= cells & items
     document = Document(rendered)
     structure = {"h1", "h2", "p", "ul", "li", "pre", "code", "table", "thead", "tbody", "tr", "th"}
-    assert [tag for tag in document.tags if tag not in {*structure, "td"}] == ["img"]
+    assert [tag for tag in document.tags if tag not in {*structure, "td", "h3"}] == ["img", "strong"]
     assert "https://a" not in text
     assert not ACTING.search(text)
 

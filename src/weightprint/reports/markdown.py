@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from weightprint.errors import first_few
 from weightprint.reports import wording
 from weightprint.reports.drift_grid import drift_grid
-from weightprint.reports.families import around, families, worst_first
+from weightprint.reports.families import Family, around, families, worst_first
 from weightprint.reports.graphs import mermaid
 from weightprint.reports.operations import label
 from weightprint.reports.verdicts import relatives_sentence
@@ -16,6 +16,8 @@ from weightprint.results import Claim, Diff, Explanation, Lineage, Model, Pair
 # An artifact is a summary kept in Prefect's database; the HTML report has everything.
 MOST_ROWS = 20
 MOST_NODES = 30
+FITTING_NODES = 5
+FULL_SIZE = '%%{init: {"flowchart": {"useMaxWidth": false}}}%%\n'
 LONGEST_TEXT = 600
 PICTURE_INCHES = 6.5
 # Inline markup, and what would start a list.
@@ -100,6 +102,12 @@ def bullets(sentences: Sequence[str]) -> str:
     return "\n".join(f"- {escape(sentence)}" for sentence in sentences[:MOST_ROWS] if sentence)
 
 
+def graph(family: Family, highlight: str | None = None) -> str:
+    """The dashboard shrinks a graph to its column. One that may be wide scrolls instead."""
+    scrolls = FULL_SIZE if len(family.members) > FITTING_NODES else ""
+    return f"```mermaid\n{mermaid([family], highlight)}{scrolls}```"
+
+
 def _pairs_table(pairs: Iterable[Pair]) -> str:
     rows = (
         (p.a, p.b, wording.verdict_label(p), cosine(p.similarity), figure(p.drift)) for p in pairs
@@ -124,7 +132,7 @@ def _family_graph(lineage: Lineage, *names: str) -> str:
     hidden = len(family.members) - len(shown.members)
     return blocks(
         escape(f"{name} is outlined. With no known parent: {first_few(family.roots)}."),
-        f"```mermaid\n{mermaid([shown], highlight=name)}```",
+        graph(shown, name),
         bullets([wording.fork_sentence(f) for f in lineage.forks if name in f.models]),
         f"Not drawn: {counted(hidden, 'more distant relative')}." if hidden else "",
     )

@@ -3,11 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from weightprint.errors import first_few
 from weightprint.grouping import grouped
 from weightprint.reports import wording
 from weightprint.reports.families import Family, FamilyLink, families
-from weightprint.reports.graphs import mermaid
 from weightprint.reports.markdown import (
     KEY,
     MOST_NODES,
@@ -15,6 +13,7 @@ from weightprint.reports.markdown import (
     bullets,
     claims_table,
     escape,
+    graph,
     section,
     table,
 )
@@ -68,29 +67,29 @@ def _facts(model: Model) -> tuple[str, str, str]:
 
 def _family(family: Family, models: Mapping[str, Model], lineage: Lineage, is_drawn: bool) -> str:
     ends = grouped(family.links, lambda link: link.end)
-    roots = family.roots
+    head = next((root for root in family.roots if root not in ends), family.members[0])
 
     def row(name: str) -> tuple[str, ...]:
         model, origins = models[name], [link.described for link in ends.get(name, ())]
         step = f" (step {model.step})" if model.step else ""
-        origin = "; ".join(["no known parent"] * (name in roots) + origins)
+        origin = "; ".join(origins) or "no known parent"
         return wording.marked(model) + step, origin, model.license or ""
 
     drawn = _folded(family, models)
     is_drawn = is_drawn and 1 < len(drawn.members) <= MOST_NODES
     forks = (fork for fork in lineage.forks if fork.models[0] in family.members)
     return blocks(
-        f"### {escape(first_few(roots[:1]))}: {counted(len(family.members), 'model')}",
-        f"```mermaid\n{mermaid([drawn])}```" if is_drawn else "",
-        table(["model", "origin", "licence"], map(row, _downwards(family, models)), MOST_LISTED),
+        f"### {escape(head)}: {counted(len(family.members), 'model')}",
+        graph(drawn) if is_drawn else "",
+        table(["model", "origin", "licence"], map(row, _downwards(family, head, models)), MOST_LISTED),
         bullets([wording.fork_sentence(fork) for fork in forks]),
     )
 
 
-def _downwards(family: Family, models: Mapping[str, Model]) -> Iterator[str]:
+def _downwards(family: Family, head: str, models: Mapping[str, Model]) -> Iterator[str]:
     """Each model after its parent, and a run's checkpoints in order of step."""
     children = grouped(family.links, lambda link: link.start)
-    waiting, seen = [*_by_step(family.members, models)[::-1], *family.roots[:1]], set()
+    waiting, seen = [*_by_step(family.members, models)[::-1], head], set()
     while waiting:
         if (name := waiting.pop()) not in seen:
             seen.add(name)
@@ -109,7 +108,7 @@ def _folded(family: Family, models: Mapping[str, Model]) -> Family:
     for run in grouped(saved, lambda name: models[name].run).values():
         if len(run) > 1:
             steps = f"steps {models[run[0]].step} to {models[run[-1]].step}"
-            node |= dict.fromkeys(run, f"run of {run[-1]}: {len(run)} checkpoints, {steps}")
+            node |= dict.fromkeys(run, f"{len(run)} checkpoints, {steps} ({run[-1]})")
     links: dict[tuple[str, str], FamilyLink] = {}
     for link in family.links:
         if (start := node[link.start]) != (end := node[link.end]):
