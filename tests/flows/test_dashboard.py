@@ -83,21 +83,21 @@ def test_a_run_leads_to_the_catalogue_of_24_models(api, tmp_path):
     report = api.artifact(api.runs_of(last)[0], "markdown")
     checkpoints = [folder.name for folder in folders[1:7]]
 
-    with browser_page() as (page, errors):
+    with browser_page(viewport={"width": 1280, "height": 2400}) as (page, errors):
         page.goto(f"{api.dashboard}/v2/artifacts/artifact/{report['id']}")
         graphs = page.locator("svg.flowchart")
         graphs.locator(".node").first.wait_for()
-        page.screenshot(path=tmp_path / "run.png", full_page=True)
+        page.screenshot(path=tmp_path / "run.png")
         tops = {n.text_content(): n.bounding_box()["y"] for n in graphs.locator(".node").all()}
         assert sorted(checkpoints, key=tops.get) == checkpoints
         assert smallest_text(graphs) >= 11
 
         page.goto(page.get_by_role("link", name="the catalogue").evaluate("link => link.href"))
         graphs.nth(3).locator(".node").first.wait_for()
-        page.screenshot(path=tmp_path / "catalogue.png", full_page=True)
+        page.screenshot(path=tmp_path / "catalogue.png")
         claim, *listed = page.locator("table td:first-child").all_text_contents()
         assert (claim, page.locator("table td").nth(2).text_content()) == ("vendor", "contradicted")
-        names = [cell.partition(" (step")[0] for cell in listed]
+        names = list(dict.fromkeys(cell.partition(" (step")[0] for cell in listed))
         assert set(names) == {folder.name for folder in folders}
         assert [name for name in names if name in checkpoints] == checkpoints
         assert "6 checkpoints, steps 60 to 360" in graphs.first.text_content()

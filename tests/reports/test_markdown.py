@@ -8,7 +8,15 @@ from PIL import Image
 from tests.support.results import catalogue, crowd, detailed, model
 from weightprint.reports.markdown import index_markdown, pair_markdown
 from weightprint.reports.markdown_catalogue import catalogue_markdown
-from weightprint.results import Explanation, Lineage, Operation, Pair, RowChange, SkippedTensor, Unread
+from weightprint.results import (
+    Explanation,
+    Lineage,
+    Operation,
+    Pair,
+    RowChange,
+    SkippedTensor,
+    Unread,
+)
 
 
 def test_a_pair_shows_its_family_a_heat_map_and_the_diff():
@@ -38,7 +46,9 @@ def test_a_summary_stays_small_and_keeps_the_parent_in_a_huge_family():
 
 
 def test_a_claim_on_a_third_model_is_not_shown_as_the_pairs():
-    assert "confirmed" not in pair_markdown(Pair(a="loner", b="chat", verdict="unrelated"), catalogue())
+    assert "confirmed" not in pair_markdown(
+        Pair(a="loner", b="chat", verdict="unrelated"), catalogue()
+    )
 
 
 def test_what_was_done_is_shown_once_it_is_known():
@@ -52,7 +62,10 @@ def test_what_was_done_is_shown_once_it_is_known():
     assert "What was done" not in pair_markdown(detailed())
 
     lineage = catalogue()
-    tree = [replace(e, method="ties") if e.weight else replace(e, operations=(lora,)) for e in lineage.tree]
+    tree = [
+        replace(e, method="ties") if e.weight else replace(e, operations=(lora,))
+        for e in lineage.tree
+    ]
     text = catalogue_markdown(replace(lineage, tree=tuple(tree)), "store")
     assert re.search(r"\| chat \| from base: .*low-rank \(rank 8\)", text)
     assert re.search(r"\| merged \| from chat: ties merge weight 0.7", text)

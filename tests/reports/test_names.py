@@ -137,7 +137,10 @@ def test_in_markdown():
     assert set(SHOWN) <= cells & items
     document = Document(rendered)
     structure = {"h1", "h2", "p", "ul", "li", "pre", "code", "table", "thead", "tbody", "tr", "th"}
-    assert [tag for tag in document.tags if tag not in {*structure, "td", "h3"}] == ["img", "strong"]
+    assert [tag for tag in document.tags if tag not in {*structure, "td", "h3"}] == [
+        "img",
+        "strong",
+    ]
     assert "https://a" not in text
     assert not ACTING.search(text)
 

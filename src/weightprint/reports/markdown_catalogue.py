@@ -81,7 +81,9 @@ def _family(family: Family, models: Mapping[str, Model], lineage: Lineage, is_dr
     return blocks(
         f"### {escape(head)}: {counted(len(family.members), 'model')}",
         graph(drawn) if is_drawn else "",
-        table(["model", "origin", "licence"], map(row, _downwards(family, head, models)), MOST_LISTED),
+        table(
+            ["model", "origin", "licence"], map(row, _downwards(family, head, models)), MOST_LISTED
+        ),
         bullets([wording.fork_sentence(fork) for fork in forks]),
     )
 
