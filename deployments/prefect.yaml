@@ -15,7 +15,7 @@ definitions:
     work_pool:
       name: weightprint
     # Defaults for every run, such as {store: BLOCK, credentials: BLOCK, runner: "tcp://HOST:8786"}.
-    parameters: {}
+    parameters: &shared {}
 
 deployments:
   - <<: *default
@@ -42,3 +42,5 @@ deployments:
     schedules:
       - cron: "0 3 * * *"
         slug: recheck
+    # Only this flow takes `watch`: the folders, bucket prefixes and Hub ids to search.
+    parameters: {<<: *shared}

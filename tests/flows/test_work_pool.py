@@ -1,5 +1,7 @@
 """The wheel, deployed from deployments/prefect.yaml and run by a process worker."""
 
+import inspect
+import re
 import shutil
 import sys
 import sysconfig
@@ -8,6 +10,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import yaml
 
 import weightprint
 from tests.support.models import llama, save
@@ -62,6 +65,21 @@ def test_the_wheel_holds_every_source_file(wheel):
         if path.is_file() and "__pycache__" not in path.parts
     }
     assert {name for name in wheel.namelist() if ".dist-info/" not in name} == sources
+
+
+def test_the_documented_parameters_fit_every_flow():
+    from prefect.utilities.importtools import import_object
+
+    shared, own = re.findall(r"```yaml\n(.*)\n```", (ROOT / "docs/service.md").read_text("utf-8"))
+    text = (ROOT / "deployments/prefect.yaml").read_text()
+    text = text.replace("parameters: &shared {}", shared).replace("parameters: {<<: *shared}", own)
+
+    deployments = yaml.safe_load(text)["deployments"]
+
+    for each in deployments:
+        inspect.signature(import_object(each["entrypoint"]).fn).bind_partial(**each["parameters"])
+        assert each["parameters"]["store"] == "production"
+    assert ["watch" in each["parameters"] for each in deployments] == [False, False, False, True]
 
 
 def described(service, name):

@@ -131,7 +131,7 @@ def _family_graph(lineage: Lineage, *names: str) -> str:
     shown = around(family, name, MOST_NODES)
     hidden = len(family.members) - len(shown.members)
     return blocks(
-        escape(f"{name} is outlined. With no known parent: {first_few(family.roots)}."),
+        escape(f"The family of {name}. With no known parent: {first_few(family.roots)}."),
         graph(shown, name),
         bullets([wording.fork_sentence(f) for f in lineage.forks if name in f.models]),
         f"Not drawn: {counted(hidden, 'more distant relative')}." if hidden else "",
@@ -169,7 +169,8 @@ def _heat_map(pair: Pair) -> str:
     from weightprint.reports.plots import data_url, heat_map
 
     return blocks(
-        escape(f"How far {pair.b} is from {pair.a}. The largest estimated drift is {grid.peak}."),
+        escape(f"How far {pair.b} is from {pair.a}. The largest drift is {grid.peak}."),
+        "A matrix's drift is estimated, typically to 1 or 2%. That of a bias or a norm is exact.",
         f"![Heat map of drift by layer and projection]({data_url(heat_map(grid, PICTURE_INCHES))})",
     )
 
