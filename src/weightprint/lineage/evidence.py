@@ -81,6 +81,8 @@ class OneWayChanges:
     """Whether the unmatched layers are as initialised, or were trained with another model."""
     wider: Side | None = None
     """The only model with hidden dimensions, neurons or heads that the other lacks."""
+    is_crossed: bool = False
+    """Whether each has some that the other lacks, as when both were cut from a third."""
     trained_extras: float = 0
     """The share of its matrices in which those lines look like the others, and not like padding."""
     copied_extras: float = 0

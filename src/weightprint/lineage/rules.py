@@ -77,7 +77,9 @@ def _depth_rule(found: OneWayChanges) -> str | None:
         return "silent layers"
     if found.untrained_layers:
         return "untrained layers"
-    return None if found.silent_layers else "selection"
+    # A model whose width may be padding may have been made deeper as well.
+    is_padded = found.wider and found.trained_extras <= th.EXTRAS_SHARE
+    return None if found.silent_layers or is_padded else "selection"
 
 
 def usable_fork(changes: OneWayChanges, training: Training) -> Fork | None:
@@ -95,6 +97,8 @@ def direct(changes: OneWayChanges, training: Training) -> Ruling[Side | None]:
     """The upstream side of a pair that has no other relative to help."""
     if training.similarity < th.SHARED_START:
         return Ruling(None, "shared start")
+    if changes.is_crossed:
+        return Ruling(None, "crossed")
     fork = usable_fork(changes, training)
     # Tokens can be added, or layers cut, in a sibling just as well.
     if fork and are_siblings(fork):

@@ -32,6 +32,7 @@ SIGNS = {
     "uncertain": "The two alone do not show which came first ({fork}).",
     "table moved": "The model whose shape would make it the parent has a change of its own in its "
     "token table, so both may come from a third.",
+    "crossed": "Each has hidden dimensions, neurons or heads that the other lacks.",
     "far": "The two are too far apart to show which came first.",
     "no sign": "The two alone do not show which came first.",
     "shared start": "The two are so far apart that a shared initialisation would explain what "

@@ -147,9 +147,14 @@ def test_a_widened_model_is_not_taken_for_the_parent(padding, grown):
     assert pair.upstream == "a" if padding == "copies" else pair.upstream != "b"
 
 
-def test_neither_of_two_narrowings_is_the_parent_of_the_other():
-    wider = narrowed(BASE, hidden=112, neurons=224, seed=1)
-    pair = judged(wider, narrowed(BASE, **ALL))
+@pytest.mark.parametrize(
+    "shape",
+    [{"hidden": 112, "neurons": 224}, {"neurons": 120}],
+    ids=["other dimensions", "as many values in another shape"],
+)
+def test_neither_of_two_narrowings_is_the_parent_of_the_other(shape):
+    shallow = narrowed(edits.with_layers(BASE, [0, 1, 3]), **ALL)
+    pair = judged(narrowed(BASE, **shape, seed=int("hidden" in shape)), shallow)
     assert (pair.verdict, pair.upstream) == ("related", None)
 
 

@@ -13,7 +13,7 @@ from weightprint.formats.roles import role_of
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import matrices_of, unit
 
-from .links import AXES, SEARCH_LIMIT, Link, LinkedTensors, Matching, Piece, spread
+from .links import AXES, SEARCH_LIMIT, Link, LinkedTensors, Matching, Piece, dimensions, spread
 from .permuted import relink
 from .places import FUSED_ORDER
 
@@ -63,11 +63,12 @@ def selections(a: Fingerprint, b: Fingerprint, links: list[Link]) -> list[Link]:
     ]
 
 
+def is_resized(a: Fingerprint, b: Fingerprint, link: Link) -> bool:
+    return link.a.count(a) != link.b.count(b) or link.a.length(a) != link.b.length(b)
+
+
 def is_narrowed_by_norms(a: Fingerprint, b: Fingerprint, link: Link) -> bool:
-    is_resized = (
-        link.basis == "norms" and a.tensors[link.a.name].size != b.tensors[link.b.name].size
-    )
-    return is_resized and are_of_one_kind(link)
+    return link.basis == "norms" and is_resized(a, b, link) and are_of_one_kind(link)
 
 
 def known_orders(matching: Matching) -> dict[tuple[int, int], Link]:
@@ -82,11 +83,11 @@ def known_orders(matching: Matching) -> dict[tuple[int, int], Link]:
 def match_narrowed(matching: Matching) -> None:
     """Link free matrices of other shapes whose norms agree along an axis with a known order."""
     a, b = matching.a, matching.b
-    sizes_a, sizes_b = (
-        {tensor.size for tensor in linked.free_matrices()}
+    shapes_a, shapes_b = (
+        set(map(dimensions, linked.free_matrices()))
         for linked in (matching.linked_a, matching.linked_b)
     )
-    if not (sizes_a and sizes_b) or sizes_a == sizes_b:
+    if not (shapes_a and shapes_b) or shapes_a == shapes_b:
         return
     _match_tables(matching)
     for (count_a, count_b), known in known_orders(matching).items():
@@ -99,10 +100,10 @@ def match_narrowed(matching: Matching) -> None:
         least = max(np.tanh(th.NARROWED_Z / np.sqrt(min(count_a, count_b) - 3)), th.NARROWED_NORMS)
         best = [(int(i), j) for j, i in enumerate(scores.argmax(axis=0)) if scores[i].argmax() == j]
         for i, j in sorted(best, key=lambda place: -scores[place]):
-            x, y = xs[i], ys[j]
-            is_reshaped = count_a != count_b or x.length(a) != y.length(b)
-            if scores[i, j] > least and is_reshaped and matching.is_free(x.name, y.name):
-                matching.add(Link(x, y, "norms", float(scores[i, j])))
+            link = Link(xs[i], ys[j], "norms", float(scores[i, j]))
+            is_free = matching.is_free(link.a.name, link.b.name)
+            if link.cosine > least and is_free and is_resized(a, b, link):
+                matching.add(link)
 
 
 def _match_tables(matching: Matching) -> None:

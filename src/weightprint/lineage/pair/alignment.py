@@ -15,7 +15,12 @@ from weightprint.lineage.match.in_order import match_matrices
 from weightprint.lineage.match.layers import Extras, Layer, extra_layers, layer_of, map_layers
 from weightprint.lineage.match.layouts import match_layouts
 from weightprint.lineage.match.links import Link, Matching
-from weightprint.lineage.match.narrowed import is_narrowed_by_norms, match_narrowed, selections
+from weightprint.lineage.match.narrowed import (
+    is_narrowed_by_norms,
+    is_resized,
+    match_narrowed,
+    selections,
+)
 from weightprint.lineage.match.norms import has_rescaled_norms, has_shuffled_norms, match_profiles
 from weightprint.lineage.match.permuted import match_reordered
 from weightprint.lineage.match.places import is_rearranged
@@ -197,8 +202,7 @@ class Alignment:
 
     def _hides_rescaling(self) -> bool:
         hidden = [m.link for m in self.measures if m.squared_distance is None and m.lines > 1]
-        a, b = self.a.tensors, self.b.tensors
-        hidden = [x for x in hidden if a[x.a.name].size == b[x.b.name].size]
+        hidden = [link for link in hidden if not is_resized(self.a, self.b, link)]
         return has_rescaled_norms(self.a, self.b, hidden[:SAMPLED])
 
     def _is_renamed(self) -> bool:

@@ -27,7 +27,7 @@ def with_width(facts: OneWayChanges, found: Alignment) -> OneWayChanges:
         if x != y and (link.basis != "sketch" or x == link.a.count(a))
     }
     if len(sides) != 1:
-        return facts
+        return replace(facts, is_crossed=bool(sides))
     is_a = sides == {"a"}
     links = [link if is_a else link.swapped() for link in found.narrowed if link.basis == "sketch"]
     sampled = links[:: -(-len(links) // SAMPLED) or 1]
@@ -35,17 +35,21 @@ def with_width(facts: OneWayChanges, found: Alignment) -> OneWayChanges:
     return replace(
         facts,
         wider="a" if is_a else "b",
+        is_crossed=seen["own"] > th.EXTRAS_SHARE * len(sampled),
         trained_extras=seen["trained"] / (len(sampled) or 1),
         copied_extras=seen["copied"] / (len(sampled) or 1),
     )
 
 
 def _extra_lines(wide: Fingerprint, narrow: Fingerprint, link: Link) -> str | None:
-    """What the lines that only `wide` has look like: `trained`, `copied`, or neither."""
+    """What the lines that only `wide` has look like: `trained`, `copied`, or neither.
+
+    `own` if `narrow` has such lines as well.
+    """
     lines, index = replace(link.a, index=None, signs=None).load(wide), link.a.positions(wide)
     kept, extra = lines[index], lines[np.setdiff1d(np.arange(len(lines)), index)]
     if _has_own_lines(kept, link.b.load(narrow)):
-        return None
+        return "own"
     if are_copies(kept, extra):
         return "copied"
     # Padding leaves the old lines where they were, so there the new ones must look just like them.
