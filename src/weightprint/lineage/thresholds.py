@@ -290,6 +290,9 @@ WHITE = 0.12
 0.05 of it, and training or a missing parent over 0.3."""
 LEAST_SPARSE = 0.06
 """The least weight of a parent in TIES or DARE. A sibling on the same data reaches 0.03."""
+HOLDS_RESIDUAL, TRAINED_STEP = 0.4, 0.5
+"""A model that lacks less than the first share of a merge's residual has it from that merge. It was
+trained from it if their difference has the second share of the parents' structure."""
 PARENT_PRICE = 0.004
 """The share of the squared residual that one more parent must explain."""
 LEAST_GROWTH = 0.3

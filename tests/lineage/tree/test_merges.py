@@ -42,7 +42,7 @@ def models():
         "ties-sparse": merging.ties(root, [a, b, c], [1, 0.6, 1], 0.2),
         "dare-ties": merging.dare(root, [b, c], [0.6, 0.6], 0.7, elect=True),
         "dare-linear": merging.dare(root, [a, c], [0.5, 0.5], 0.3),
-        "linear-tuned": trained(linear, 5, steps=8),
+        "linear-tuned": trained(linear, 5, steps=8, rate=2e-3),
         "ties-tuned": trained(ties, 5, steps=8, rate=2e-3),
         "noisy": {n: x + rng.normal(0, 0.003, x.shape).astype(x.dtype) for n, x in linear.items()},
     }
@@ -124,6 +124,7 @@ def test_vectors_tell_ties_from_dare(method):
         ("step-3", "root step-1 step-2"),
         ("linear-tuned", "root a b"),
         ("ties-tuned", "root a b ties"),
+        ("ties-tuned", "root a b ties linear-tuned"),
         ("noisy", "root a b"),
         ("ties-sparse", "root a b"),
         ("ties", "a b c"),

@@ -66,13 +66,14 @@ def weighted_sum(
     arcs = []
     if len(parents) == 2:
         for values, steps in paths.sample.vectors(*parents, name):
-            if (fit := Fit(values @ values.T, float(steps @ steps))).is_determined:
+            if (fit := Fit(values @ values.T, float(steps @ steps) / 12)).is_determined:
                 totals.append(_Total.of(fit, len(steps)))
         arcs = [total for total in totals if total.on_arc > th.ARC_Z * total.error]
-    if arcs and median(total.is_spherical for total in arcs) > 0.5:
+    # A tensor near mergekit's limit may be on either side of it, so the surest count for most.
+    if sum(x.on_arc / x.error * (1 if x.is_spherical else -1) for x in arcs) > 0:
         where = f"in {len(arcs)} tensors whose parents point apart"
         return recipe("slerp", f"{name} lies on the arc between its parents (SLERP), {where}.")
-    if median(abs(total.excess) - th.METHOD_Z * total.error for total in totals) > th.RESOLUTION:
+    if median(abs(total.excess) - total.rounding for total in totals) > th.RESOLUTION:
         return recipe(None, f"{name} is a weighted sum of its parents, scaled by no known method.")
     lowest = min(weights, key=weights.__getitem__)
     base = lowest if weights[lowest] < 0 else base_of(paths, parents, parents, th.AT_THE_BASE)
@@ -83,7 +84,7 @@ def weighted_sum(
     rivals = "Task arithmetic"
     if len(parents) == 2 and not arcs:
         rivals = "SLERP of parents so nearly parallel, or task arithmetic,"
-    same = f"{rivals} can give the same weights."
+    same = f"{rivals} can give the same weights, to within rounding."
     return recipe("linear", f"{name} is a weighted average of its parents.", same)
 
 
@@ -110,4 +111,4 @@ class _Total(NamedTuple):
 
     @property
     def is_spherical(self) -> bool:
-        return bool(self.on_arc / 2 < self.excess < 2 * self.on_arc + self.rounding)
+        return bool(self.on_arc / 2 < self.excess < 2 * (self.on_arc + self.rounding))

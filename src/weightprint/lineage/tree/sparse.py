@@ -37,6 +37,8 @@ def as_sparse(paths: Paths, name: str, others: Sequence[str]) -> Recipe | None:
     matrices = _changed(paths, [*pool, name], SEARCHED_MATRICES, SEARCHED_ROWS)
     if not (weights := {pool[i]: weight for i, weight in _white_subset(matrices).items()}):
         return None
+    if _inherits_residual(paths, name, weights):
+        return None
     # The base has what the others leave of 1. That may be nothing, or negative.
     members, lowest = list(weights), min(weights, key=weights.__getitem__)
     if weights[lowest] > 0:
@@ -44,6 +46,28 @@ def as_sparse(paths: Paths, name: str, others: Sequence[str]) -> Recipe | None:
     else:
         base = lowest if paths.precedes(lowest, [*members, name], surely=True) else None
     return _named(paths, name, base, [n for n in members if n != base]) if base else None
+
+
+def _inherits_residual(paths: Paths, name: str, weights: dict[str, float]) -> bool:
+    """Whether an older model holds what the mix leaves: a merge, of which this is a fine-tune."""
+    own, mix = paths.place[name], np.array(list(weights.values()))
+    members, reach = [paths.place[member] for member in weights], paths.distances[own]
+    with np.errstate(invalid="ignore"):
+        pulls = (reach[:, None] + reach[members] - paths.distances[:, members]) @ mix
+    holders = np.flatnonzero((pulls < th.HOLDS_RESIDUAL * pulls[members] @ mix) & (reach > 0))
+    for holder in (paths.sample.names[i] for i in holders):
+        fork = paths.pair(holder, name).fork
+        if fork and fork.position + fork.error < 0.5:
+            # The same merge at another density holds it too, but is no step of training away.
+            step, usual = (_structure_between(paths, *x) for x in ([holder, name], [*weights][:2]))
+            if step > th.TRAINED_STEP * usual:
+                return True
+    return False
+
+
+def _structure_between(paths: Paths, *two: str) -> float:
+    matrices = _changed(paths, list(two), SEARCHED_MATRICES, SEARCHED_ROWS)
+    return Estimate.median([structure(bin_products(offsets_of(x)[0])) for x in matrices]).value
 
 
 def _changed(paths: Paths, names: list[str], count: int, rows: int) -> list[list[Lines]]:
@@ -77,7 +101,7 @@ def _white_subset(matrices: list[list[Lines]]) -> dict[int, float]:
         return {}
     # The model's own children hold its residual, and so would bring any mix closer.
     whitest = min(white, key=white.__getitem__)
-    is_child = np.median(pulls[:, whitest] / sizes[:, whitest, None], axis=0) < 0.5
+    is_child = np.median(pulls[:, whitest] / sizes[:, whitest, None], axis=0) < th.HOLDS_RESIDUAL
     costs = np.log(sizes).mean(axis=0) + th.PARENT_PRICE * counts
     best = min((i for i in white if not (masks[i] & is_child).any()), key=costs.__getitem__)
     # Like merges and their children share some of it too. Only a parent takes structure away.
