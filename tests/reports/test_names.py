@@ -68,6 +68,7 @@ LINEAGE = Lineage(
     tree=tuple(Edge(parent="root", child=name, direct=True, reason=name) for name in NAMES),
     claims=tuple(Claim(model=n, parent=n, status="contradicted", reason=n) for n in NAMES),
 )
+SCRIPT = next(iter(NAMES))
 ALL = " ".join(NAMES)
 PAIR = detailed(
     ALL,
@@ -147,7 +148,10 @@ def test_in_markdown():
 
 def test_in_the_pages():
     models = {ALL: LINEAGE.models[1]}
-    for page in (pages.pair_page(PAIR, models, LINEAGE.claims), pages.catalogue_page(LINEAGE)):
+    for page in (
+        pages.pair_page(PAIR, models, LINEAGE.claims),
+        pages.catalogue_page(LINEAGE, SCRIPT),
+    ):
         document = Document(page.encode().decode())
         assert_all_shown(document.text)
         assert document.tags.count("script") == 1

@@ -63,6 +63,13 @@ def test_the_verdict_names_the_descendant_first(upstream, words):
     assert words in screen(views.pair_view(detailed(upstream=upstream)))
 
 
+def test_the_reason_for_the_direction_is_not_what_gets_cut():
+    evidence = (*("A long sentence of evidence. " * 4,) * 9, "B grew.")
+    assert "- B grew." in screen(
+        views.pair_view(detailed(evidence=evidence, upstream_reason="B grew."))
+    )
+
+
 def test_lineage_shows_merges_indirect_edges_peers_and_claims():
     assert screen(ancestry.lineage_view(catalogue())).splitlines()[:24] == [
         "Family of 6",

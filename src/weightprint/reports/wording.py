@@ -29,6 +29,11 @@ DIRECTED = {
 }
 IMPORTED = "imported from a pack, so its weights were not seen"
 UNREAD = "Could not be read, so relatives may have been missed"
+KINDS = {
+    "identical": "No weight differs.",
+    "quantized": "The weights differ by storage rounding alone.",
+    "modified": "More has changed than storage rounding would explain.",
+}
 CHANGES = {
     "renamed": "Tensors go by other names; they were matched by content.",
     "layers-dropped": "Some layers of {old} are absent from {new}.",

@@ -138,7 +138,7 @@ def test_a_search_among_a_thousand_models_brings_the_match_into_view(visit, fami
     page = visit(catalogue_page(crowd(1000, family_size, children)))
     page.fill("#search", "model-0987")
     page.press("#search", "Enter")
-    box = page.locator(".current rect").bounding_box()
+    box = page.locator(".current").bounding_box()
     assert page.inner_text("#found") == "1 of 1,000 models."
     assert 0 < box["x"] < page.viewport_size["width"]
     assert 0 < box["y"] < page.viewport_size["height"]
@@ -151,7 +151,11 @@ def test_the_mouse_leads_from_a_model_to_its_evidence_and_back(visit):
     page = visit(catalogue_page(workshop(), details=[detailed("base", "chat")]))
     page.click(".node[data-name=chat]")
     shown = details(page, "Origin")
-    for words in ("chat claims base", "The weights agree.", "mit Its ancestry has llama3 (base)"):
+    for words in (
+        "chat claims base",
+        "The weights agree.",
+        "mit, but its ancestry has llama3 (base)",
+    ):
         assert words in shown.inner_text()
     below = shown.locator(".descendants li").all_inner_texts()
     assert below == ["chat-q4", "merged", "vendor (declared)"]
@@ -221,7 +225,7 @@ def test_a_run_is_one_node_with_a_timeline_in_order_of_step(visit):
 def both_pages():
     name = "an-organisation/with-a-long-name-for-its-model" * 2
     pair = detailed(name, layers=40, stacks=("encoder.", "decoder."))
-    return {"pair": pair_page(pair, {}, []), "catalogue": catalogue_page(crowd(60, 60))}
+    return {"pair": pair_page(pair, {}, []), "catalogue": catalogue_page(crowd(60, 30, 2))}
 
 
 @pytest.mark.parametrize(
@@ -262,6 +266,19 @@ def test_on_a_phone_a_chart_is_whole_and_what_scrolls_says_so(visit, both_pages,
     assert bool(marks) == (which == "pair")
     wide = "#tensors" if which == "pair" else ".family"
     page.locator(f"{wide} .cue", has_text="↔").wait_for(timeout=20_000)
+
+
+def test_a_large_family_is_an_outline_that_opens_at_the_model_asked_for(visit):
+    lineage = grown(
+        crowd(100, 100),
+        Edge(parent="org/model-0003", child="org/model-0050", direct=True, weight=-0.2),
+    )
+    page = visit(catalogue_page(lineage, "org/model-0050"))
+    assert page.locator(".outline .node").count() == 100
+    assert page.locator(".outline .node:visible").count() == 1 + 4 * 3
+    assert "this model" in page.locator("li:has(> .focus)").inner_text()
+    page.get_by_role("link", name="from org/model-0003: merge weight -0.2").click()
+    details(page, "A has the weight -0.2")
 
 
 def test_an_empty_catalogue_says_so(visit):

@@ -7,6 +7,7 @@ from tests.support.results import related
 from weightprint.reports.families import families
 from weightprint.reports.graphs import mermaid
 from weightprint.reports.html.catalogue import Catalogue
+from weightprint.reports.html.pages import catalogue_page
 from weightprint.results import Edge
 
 
@@ -36,16 +37,22 @@ def test_without_the_pairs_for_that_it_is_the_drift_of_each_stretch():
 def test_a_final_model_that_copies_a_middle_checkpoint_hangs_from_the_folded_run():
     before, best, after = CHECKPOINTS[1:4]
     lineage = grown(training_run(), edge(before, "final"), edge("final", after))
-    [saved] = [model.id for model in lineage.models if model.name == best]
     lineage = replace(
         lineage,
-        models=(*lineage.models[:-1], replace(lineage.models[-1], id=saved)),
         pairs=(*lineage.pairs, related("final", best, 0.0, kind="identical")),
         tree=tuple(e for e in lineage.tree if e.parent != best),
     )
     graph = graph_of(lineage)
     assert list(graph.members) == ["base", "final", CHECKPOINTS[0]]
     assert [(x.start, x.end) for x in graph.links] == [("base", CHECKPOINTS[0]), (before, "final")]
+
+
+def test_a_run_with_no_catalogued_base_is_a_root_and_drifts_from_its_first_checkpoint():
+    whole = training_run()
+    pairs = tuple(pair for pair in whole.pairs if pair.a != "base")
+    lineage = replace(whole, models=whole.models[1:], pairs=pairs, tree=whole.tree[1:])
+    assert graph_of(lineage).runs[0].origin == CHECKPOINTS[0]
+    assert catalogue_page(lineage).count('class="node first root run"') == 1
 
 
 def test_a_run_with_another_model_between_its_checkpoints_stays_unfolded():

@@ -14,10 +14,13 @@ from weightprint.reports.licenses import license_trails
 from weightprint.results import Lineage, Pair
 
 from .layout import Drawing, Line, draw, name_lines
+from .outline import Branch, outline
 from .runs import Run, folded, moved, runs_of
 
 SUSPECT = ("contradicted", "doubtful")
 LONGEST_LABEL = 24
+# Beyond this, a screen of the graph shows little but the lines that pass through it.
+MOST_DRAWN = 40
 
 
 def anchor(*names: str) -> str:
@@ -29,7 +32,8 @@ def anchor(*names: str) -> str:
 @dataclass(frozen=True, slots=True)
 class Graph:
     family: Family
-    drawing: Drawing
+    outline: list[Branch]
+    drawing: Drawing | None
     links: list[FamilyLink]
     """What each of the drawing's lines stands for."""
     members: dict[str, list[str]]
@@ -38,7 +42,8 @@ class Graph:
 
     def lines_into(self) -> dict[str, list[tuple[Line, FamilyLink]]]:
         """By the node at which they end."""
-        return grouped(zip(self.drawing.lines, self.links, strict=True), lambda x: x[0].link.end)
+        lines = zip(self.drawing.lines, self.links, strict=True) if self.drawing else ()
+        return grouped(lines, lambda each: each[0].link.end)
 
 
 class Catalogue:
@@ -102,8 +107,11 @@ class Catalogue:
 
     def _graph(self, family: Family) -> Graph:
         runs = runs_of(family, self.models, self._drift)
-        nodes, links = folded(family, runs, self.models)
+        nodes, links = folded(family, runs)
         members = grouped(family.members, nodes.__getitem__)
+        branches = outline(nodes, links)
+        if len(members) > MOST_DRAWN:
+            return Graph(family, branches, None, links, members, runs)
         texts = {name: name_lines(name) for name in members}
         steps: dict[str, int] = {}
         for run in (run for run in runs if len(members[run.first]) > 1):
@@ -112,7 +120,7 @@ class Catalogue:
             steps |= run.steps
         labels = [_label(link, steps) for link in links]
         shown = Family(tuple(members), tuple(moved(link, nodes) for link in links))
-        return Graph(family, draw(shown, texts, labels), links, members, runs)
+        return Graph(family, branches, draw(shown, texts, labels), links, members, runs)
 
 
 def _label(link: FamilyLink, steps: Mapping[str, int]) -> Sequence[str]:

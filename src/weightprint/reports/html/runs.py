@@ -55,35 +55,28 @@ def _timeline(folder: str, steps: dict[str, int], links: Sequence[FamilyLink], d
     return Run(folder, steps, None, drifts)
 
 
-def folded(
-    family: Family, runs: Iterable[Run], models: Mapping[str, Model]
-) -> tuple[dict[str, str], list[FamilyLink]]:
+def folded(family: Family, runs: Iterable[Run]) -> tuple[dict[str, str], list[FamilyLink]]:
     """The node that stands for each member, and the links that still join two nodes.
 
     A run stays unfolded if a model outside it stands between two of its checkpoints.
     """
     nodes, links = {name: name for name in family.members}, list(family.links)
+    copies = [{x.start, x.end} for x in links if x.pair and x.pair.kind == "identical"]
     for run in runs:
-        ids = {models[name].id for name in run.steps}
         # The final model is a copy of a checkpoint, and may have taken its place as a parent.
-        alike = {name for name in nodes if name in models and models[name].id in ids}
-        inner = {
-            id(link)
+        alike = set(run.steps).union(*(ends for ends in copies if ends & run.steps.keys()))
+        outer = [
+            link
             for link in links
-            if link.end in run.steps
-            and link.start in (run.steps if link.style == "undirected" else alike)
-        }
-        outer = [link for link in links if id(link) not in inner]
+            if link.end not in run.steps
+            or link.start not in (run.steps if {link.start, link.end} in copies else alike)
+        ]
         merged = nodes | dict.fromkeys(run.steps, run.first)
         if not _has_cycle(moved(link, merged) for link in outer):
             nodes, links = merged, outer
-    joined = {_ends(link, nodes) for link in links if link.style != "undirected"}
-    is_plain = len(set(nodes.values())) == len(nodes)
-    return nodes, [
-        link
-        for link in links
-        if is_plain or link.style != "undirected" or _ends(link, nodes) not in joined
-    ]
+    # Beside the arrow from a run to its final model, the line of that copy would add nothing.
+    arrows = {_ends(link, nodes) for link in links if link.style != "undirected"}
+    return nodes, [x for x in links if x.style != "undirected" or _ends(x, nodes) not in arrows]
 
 
 def moved(link: FamilyLink, nodes: Mapping[str, str]) -> FamilyLink:

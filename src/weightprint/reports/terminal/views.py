@@ -141,7 +141,10 @@ class _PairScreen:
         foot = [*heat_lines(grid, options.max_width, options.ascii_only)] if grid else []
         foot += wrapped(_findings(self.pair, options.max_width))
         room = max(SCREEN_LINES - len(head) - len(foot), 1)
-        evidence = [safe(text).wrap(console, options.max_width - 2) for text in self.pair.evidence]
+        # The headline's direction needs its reason most, should some of the evidence not fit.
+        ranked = sorted(self.pair.evidence, key=lambda text: text != self.pair.upstream_reason)
+        ordered = ranked if self.pair.upstream else self.pair.evidence
+        evidence = [safe(text).wrap(console, options.max_width - 2) for text in ordered]
         shown: list[Text] = []
         for number, lines in enumerate(evidence, 1):
             if len(shown) + len(lines) > room - (number < len(evidence)):

@@ -103,16 +103,22 @@ function unfoldForPrint() {
 function enableScrollCue(frame) {
   const cue = element("p", "", "note cue");
   frame.after(cue);
-  new ResizeObserver(() => {
+  const observer = new ResizeObserver(() => {
     const wide = frame.scrollWidth > frame.clientWidth + 8;
     const tall = frame.scrollHeight > frame.clientHeight + 8;
     cue.textContent = `${wide ? "↔ " : ""}${tall ? "↕ " : ""}Scroll for more`;
     cue.hidden = !wide && !tall;
-  }).observe(frame);
+  });
+  [frame, frame.firstElementChild].forEach((each) => observer.observe(each));
 }
 
-// Scrolls a graph within its own frame, and leaves the page where it is.
+function unfold(node) {
+  for (let up = node; (up = up.parentElement.closest("details")); ) up.open = true;
+}
+
+// Scrolls a family within its own frame, and leaves the page where it is.
 function centre(node) {
+  unfold(node);
   const frame = node.closest(".scroll");
   const [inner, outer] = [node, frame].map((each) => each.getBoundingClientRect());
   frame.scrollLeft += inner.left + inner.width / 2 - outer.left - outer.width / 2;
@@ -142,8 +148,8 @@ function enableSearch(input) {
       filter.value = input.value;
       filter.dispatchEvent(new Event("input"));
     }
-    for (const graph of document.querySelectorAll(".graph")) {
-      const node = graph.querySelector(query ? ".match" : ".first");
+    for (const graph of document.querySelectorAll(".family")) {
+      const node = graph.querySelector(query ? ".match" : ".node.first");
       if (node) centre(node);
     }
   });
@@ -152,9 +158,10 @@ function enableSearch(input) {
     matches[place]?.classList.remove("current");
     place = (place + 1) % matches.length;
     matches[place].classList.add("current");
+    unfold(matches[place]);
     matches[place].scrollIntoView({ block: "center", inline: "center" });
   });
-  document.querySelectorAll(".first").forEach(centre);
+  document.querySelectorAll(".node.first").forEach(centre);
 }
 
 // The models that the given kinds of link lead to, nearest first. Copies share their descendants.
