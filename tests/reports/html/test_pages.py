@@ -237,6 +237,7 @@ def test_printing_from_dark_mode_gives_dark_ink_and_every_row(
     page = visit(both_pages[which])
     page.set_viewport_size({"width": 720, "height": 1000})  # A4 within its margins
     page.emulate_media(media="print", color_scheme="dark")
+    unfolded = page.locator("details[open]").count()
     page.evaluate("dispatchEvent(new Event('beforeprint'))")
     inks = page.evaluate(
         """() => [...document.querySelectorAll("h1, p, th, td, a, text")].map(
@@ -251,7 +252,7 @@ def test_printing_from_dark_mode_gives_dark_ink_and_every_row(
     )
     page.evaluate("dispatchEvent(new Event('afterprint'))")
     assert page.locator(f"{table} tbody tr").count() == 25
-    assert page.locator("details[open]").count() == 0
+    assert page.locator("details[open]").count() == unfolded
 
 
 @pytest.mark.parametrize("which", ["pair", "catalogue"])
@@ -265,7 +266,7 @@ def test_on_a_phone_a_chart_is_whole_and_what_scrolls_says_so(visit, both_pages,
     assert all(mark["left"] >= 0 and mark["right"] <= PHONE["width"] for mark in marks)
     assert bool(marks) == (which == "pair")
     wide = "#tensors" if which == "pair" else ".family"
-    page.locator(f"{wide} .cue", has_text="↔").wait_for(timeout=20_000)
+    page.locator(f"{wide} .cue", has_text="↔").first.wait_for(timeout=20_000)
 
 
 def test_a_large_family_is_an_outline_that_opens_at_the_model_asked_for(visit):
