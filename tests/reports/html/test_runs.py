@@ -61,6 +61,13 @@ def test_a_run_with_another_model_between_its_checkpoints_stays_unfolded():
     assert (len(graph.members), len(graph.runs)) == (8, 1)
 
 
+def test_a_merge_with_no_weights_still_names_its_method():
+    merge = Edge(parent="base", child="mix", direct=True, method="dare")
+    page = catalogue_page(grown(training_run(), merge))
+    assert ">dare merge</text>" in page
+    assert "B is a dare merge, and A is one of its parents." in page
+
+
 def test_mermaid_draws_successive_checkpoints_downwards_in_order_of_step():
     lines = mermaid(families(training_run())).splitlines()
     assert lines[0] == "flowchart TD"

@@ -128,8 +128,9 @@ def _label(link: FamilyLink, steps: Mapping[str, int]) -> Sequence[str]:
     pair = link.pair
     what = operations.labels(link.operations) or (pair and pair.kind) or "related"
     size = f"drift {wording.figure(pair.drift, 2)}" if pair and pair.drift else ""
-    if link.weight is not None:
-        what, size = f"{link.method or ''} merge".strip(), f"weight {wording.figure(link.weight)}"
+    if link.is_merge:
+        what = f"{link.method or ''} merge".strip()
+        size = "" if link.weight is None else f"weight {wording.figure(link.weight)}"
     ends = ("from", link.start), ("to", link.end)
     more = ["declared"] * (link.basis == "declared")
     more += [f"{way} step {steps[name]}" for way, name in ends if name in steps]
