@@ -16,7 +16,7 @@ from weightprint.tasks.artifacts import publish_pair
 from weightprint.tasks.naming import run_name
 from weightprint.tasks.policy import open_store
 from weightprint.tasks.runners import LOCAL
-from weightprint.tasks.steps import compare_pair, find_model
+from weightprint.tasks.steps import compare_pair, explain_pair, find_model
 
 
 @flow(
@@ -26,7 +26,13 @@ from weightprint.tasks.steps import compare_pair, find_model
     result_serializer="json",
 )
 async def compare_models(
-    model_a: Text, model_b: Text, *, runner: Text = LOCAL, store: Text = "", credentials: Text = ""
+    model_a: Text,
+    model_b: Text,
+    *,
+    runner: Text = LOCAL,
+    store: Text = "",
+    credentials: Text = "",
+    explain: bool = False,
 ) -> Pair:
     """Tell how two models are related, and what changed from the first to the second.
 
@@ -38,6 +44,7 @@ async def compare_models(
             or a Dask scheduler's address such as tcp://HOST:8786.
         store: The name of a Weightprint Store block. By default the environment's store.
         credentials: The name of a Weightprint Source Credentials block.
+        explain: Also read a sample of the weights, to name what was done: LoRA, pruning and so on.
     """
 
     async def index(request: IndexRequest) -> Model:
@@ -47,6 +54,8 @@ async def compare_models(
     async with framed(store, credentials) as run:
         find = partial(find_model, store=run.store, credentials=run.credentials)
         a, b = await resolve_all(open_store(run.store), [model_a, model_b], find, index)
+        if explain:
+            await explain_pair(a, b, store=run.store, credentials=run.credentials)
         pair = await compare_pair(a, b, store=run.store)
         await publish_pair(pair, store=run.store)
         run.verdict = pair_sentence(pair)

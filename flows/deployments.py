@@ -4,7 +4,7 @@ from typing import Any
 from uuid import UUID
 
 from prefect import Flow, get_client
-from prefect.client.schemas.actions import DeploymentUpdate
+from prefect.client.schemas.actions import DeploymentScheduleCreate, DeploymentUpdate
 from prefect.deployments.runner import RunnerDeployment
 from prefect.events import DeploymentEventTrigger
 from prefect.exceptions import ObjectNotFound
@@ -50,7 +50,8 @@ class LastingDeployment(RunnerDeployment):
                 if old := next((each for each in saved.schedules if each.slug == new.slug), None):
                     await client.update_deployment_schedule(saved.id, old.id, True, new.schedule)
                 else:
-                    await client.create_deployment_schedules(saved.id, [new])
+                    added = DeploymentScheduleCreate.model_validate(new, from_attributes=True)
+                    await client.create_deployment_schedules(saved.id, [added])
             return saved.id
 
 

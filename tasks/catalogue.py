@@ -63,7 +63,8 @@ async def update_catalogue(store: Store) -> None:
 def catalogue_state(store: Store) -> str:
     """A digest of what the artifact is made from. It reads no fingerprint."""
     survey = store.catalogue.survey()
-    state = survey.versions, sorted(survey.damaged), store.declarations.all().intact()
+    explained = sorted(store.explanations.among(survey.versions).items())
+    state = survey.versions, sorted(survey.damaged), store.declarations.all().intact(), explained
     return hashlib.sha256(ascii(state).encode()).hexdigest()
 
 

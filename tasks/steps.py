@@ -11,10 +11,11 @@ from prefect import get_run_logger
 from weightprint.blocks import SourceCredentials, WeightprintStore
 from weightprint.pipeline import lineage, resolve
 from weightprint.pipeline.declare import declare
+from weightprint.pipeline.explain import explain_models
 from weightprint.pipeline.index import steps
 from weightprint.pipeline.index.types import IndexRequest, ModelPlan, ShardRef, ShardResult
 from weightprint.reports.wording import printable
-from weightprint.results import Declaration, Model, Pair
+from weightprint.results import Declaration, Explanation, Model, Pair
 from weightprint.tasks.naming import run_name
 from weightprint.tasks.policy import open_store, reveal, step
 
@@ -85,6 +86,18 @@ async def find_model(
 ) -> str | IndexRequest:
     """The catalogue's name for a model or, for a source, the request that indexes it."""
     return await resolve.find_model(open_store(store), model, reveal(credentials))
+
+
+@step(reads_source=True)
+async def explain_pair(
+    a: str,
+    b: str,
+    *,
+    store: WeightprintStore | None = None,
+    credentials: SourceCredentials | None = None,
+) -> Explanation:
+    """Read a sample of two catalogued models' weights, and store what was done to them."""
+    return await explain_models(open_store(store), a, b, reveal(credentials))
 
 
 @step()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from functools import partial
 
 import pytest
@@ -103,7 +104,8 @@ def test_a_run_leads_to_the_catalogue_of_24_models(api, tmp_path):
         assert "6 checkpoints, steps 60 to 360" in graphs.first.text_content()
         assert min(map(smallest_text, graphs.all())) >= 11
 
-    assert [error for error in errors if "favicon" not in error] == []
+    # Prefect's page also asks, in vain, for the run of an artifact that belongs to none.
+    assert [error for error in errors if not re.search("favicon|422.*_runs/filter", error)] == []
 
 
 def test_a_blocks_form_has_input_boxes(api, tmp_path):

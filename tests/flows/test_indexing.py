@@ -192,6 +192,22 @@ def test_compare_indexes_only_what_is_missing(api, tmp_path):
     assert "## Reasoning diff" in api.artifact(run, "markdown")["data"]
 
 
+def test_compare_explains_if_it_is_asked_to(api, home, tmp_path):
+    base, name = llama(layers=1, dtype="float32"), "model.layers.0.mlp.up_proj.weight"
+    update = 2 * base[name][:, :2] @ base[name][:2]
+    weightprint.index(save(tmp_path / "base", base))
+    weightprint.index(save(tmp_path / "lora", base | {name: base[name] + update}))
+    weightprint.declare("lora", parents=["base"])
+
+    pair = asyncio.run(compare_models("base", "lora", explain=True))
+
+    assert [(each.type, each.rank) for each in pair.explanation.operations] == [("low-rank", 2)]
+    run = api.runs(flows={"name": {"any_": ["compare-models"]}})[0]
+    assert "| low-rank (rank 2) | 1 |" in api.artifact(run, "markdown")["data"]
+    assert api.log_of(run)[-2].endswith("Operations: low-rank (rank 2).")
+    assert "low-rank (rank 2)" in api.catalogue(home)[0]["data"]
+
+
 def test_compare_keeps_the_version_that_a_name_meant(api, tmp_path):
     weightprint.index(folder := save(tmp_path / "model", llama()))
     save(folder, tuned(llama()))

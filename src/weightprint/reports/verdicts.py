@@ -27,9 +27,11 @@ def claim_sentence(claim: Claim) -> str:
 
 def pair_sentence(pair: Pair) -> str:
     done = labels(pair.explanation.operations) if pair.explanation else ""
-    drift = pair.drift and pair.verdict == "related" and f"Drift: about {figure(pair.drift, 2)}."
+    drift = (
+        f"Drift: about {figure(pair.drift, 2)}." if pair.drift and pair.verdict == "related" else ""
+    )
     return " ".join(
-        filter(None, (wording.verdict_sentence(pair), drift, done and f"Done: {done}."))
+        filter(None, (wording.verdict_sentence(pair), drift, done and f"Operations: {done}."))
     )
 
 
