@@ -132,7 +132,10 @@ def remarks(found: Alignment, names: tuple[str, str]) -> Iterator[str]:
             yield f"{name}: {model.hints.unconverted}"
     calibrated = Counter(m.calibration for m in found.measures if m.state != "changed")
     if count := calibrated["compensated"]:
-        yield f"{count} matrices err by more than plain rounding would, in the way that GPTQ does."
+        yield (
+            f"{count} matrices err by more than plain rounding, in all directions. GPTQ does that, "
+            "and so would a small change of full rank."
+        )
     if count := calibrated["smoothed"]:
         yield f"{count} tensors trade scales that cancel, as in AWQ and SmoothQuant."
     if "permuted" in found.changes:

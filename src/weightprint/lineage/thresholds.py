@@ -147,11 +147,13 @@ SCAFFOLD_SHARE = 0.3
 SPREAD_ROWS, ORDINARY_ROWS = 32, 0.9
 """The covariance of 16 bins takes this many rows. This share of them, the nearest, estimates it."""
 COMPENSATED_BULK = (1.1, 2.0)
-"""The median matrix's error in its median direction."""
+"""The median matrix's error in its median direction. Plain rounding gives 1.01, and GPTQ 1.2 to
+1.6."""
 COMPENSATED_EXCESS = 1.25
 """The median matrix's whole error over that. GPTQ gives 1.04, and a merged LoRA adds to it."""
-COMPENSATED_TOLERANCE = 2.0
-"""The whole error of any one matrix, over that typical error. GPTQ gives up to 1.5."""
+COMPENSATED_TOLERANCE = 1.5
+"""The whole error of any one matrix, over the square of that typical error: less damping widens the
+worst matrix faster than the median one. Dampings of 0.1% to 10% give 1.0 to 1.3."""
 DOMINANT = 2.0
 """A direction dominates a matrix's error with this many times the variance that chance allows."""
 RUNAWAY_ROWS, RUNAWAY_ERROR, RUNAWAY_GAIN = 3, 40, 0.25

@@ -70,7 +70,7 @@ def gptq(tensors, bits=4, massive=(), seed=0):
 
 
 def nearest(tensors):
-    return packed({n: t for n, t in tensors.items() if t.ndim > 1}, "awq")[0] | {
+    return packed({n: t for n, t in tensors.items() if t.ndim > 1}, "compressed4")[0] | {
         name: tensor for name, tensor in tensors.items() if tensor.ndim == 1
     }
 

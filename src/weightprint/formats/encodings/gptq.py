@@ -81,6 +81,8 @@ class GptqDecoder(GridDecoder):
 
 
 class AwqDecoder(GptqDecoder):
+    may_be_compensated = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.rows_per_unit = 1

@@ -127,7 +127,7 @@ def _allow_for_calibration(
     smoothed = unsmooth(a, b, [m.link for m in measures])
     rows = {m.link: by_outputs(a, b, m.link) for m in measures if m.link not in smoothed}
     spreads = {link: spread_of(a, b, along) for link, along in rows.items() if along}
-    limit = th.COMPENSATED_TOLERANCE * (compensation(list(spreads.values())) or 0)
+    limit = th.COMPENSATED_TOLERANCE * (compensation(list(spreads.values())) or 0) ** 2
 
     def judged(m: Measure) -> Measure:
         if m.link in smoothed:

@@ -126,7 +126,8 @@ class _Layer:
         """Rounding can change a column's norm by its whole error: it may empty a faint one."""
         norms = _by_rows(reader).across().a.load(self.original).norms
         noise = self.copy.tensors[reader.b.name].noise / np.sqrt(len(norms))
-        return np.divide(noise, norms, out=np.ones(len(norms)), where=norms > 0)
+        errors: Doubles = np.divide(noise, norms, out=np.ones(len(norms)), where=norms > 0)
+        return errors
 
     def _shows(self, scales: Doubles, reader: Link) -> bool:
         """A gain that was trained or edited leaves its reader no nearer once it is undone."""
