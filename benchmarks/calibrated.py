@@ -37,7 +37,10 @@ COLUMNS = "case", "kind", "median matrix", "worst matrix", "worst row", "could h
 
 
 def errors(session: Session, base: Path, copy: Path) -> tuple[list[float], float]:
-    """The error of each quantized matrix, and of the worst row outside the smoothed ones."""
+    """The error of each quantized matrix, and of the worst row outside the smoothed ones.
+
+    In a `modified` pair, a smoothed matrix's error includes its scales.
+    """
     a, b = (session.store.fingerprint(session.resolve(path)) for path in (base, copy))
     matrices, worst = [], 0.0
     for m in Alignment.complete(search(a, b)).measures:
