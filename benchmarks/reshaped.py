@@ -153,7 +153,7 @@ def main() -> int:
         for name, path in paths.items():
             weightprint.index(path, name=name, settings=settings)
         models = {name: Store.open(settings).fingerprint(name) for name in paths}
-        edges = weightprint.get_lineage(settings=settings).edges
+        edges = weightprint.get_lineage(settings=settings).tree
         print("model | verdict | changes | upstream | passes the screen | parents in the tree")
         right = [
             check(case, models, [edge.parent for edge in edges if edge.child == case.name])

@@ -85,7 +85,7 @@ DRAWN_SCATTER = 2
 OWN_LINE_GAP = 10
 """A line has no counterpart if its 1 − cosine is this many times that of the median line."""
 EXTRAS_SHARE = 0.5
-"""The share of narrowed matrices that must agree on what their extra lines are."""
+"""The share of narrowed matrices, by size, that must agree on what their extra lines are."""
 DIMENSION_FREEDOM = 40
 """The SimHash of one column has 14 degrees of freedom, and comes close by chance as often as 50
 independent bits do. Trained tables favour some directions, and so count for fewer."""

@@ -149,8 +149,8 @@ def test_a_widened_model_is_not_taken_for_the_parent(padding, grown):
 
 @pytest.mark.parametrize(
     "shape",
-    [{"hidden": 112, "neurons": 224}, {"neurons": 120}],
-    ids=["other dimensions", "as many values in another shape"],
+    [{"hidden": 112, "neurons": 224}, {"neurons": 120}, ALL],
+    ids=["other dimensions", "as many values in another shape", "one shape"],
 )
 def test_neither_of_two_narrowings_is_the_parent_of_the_other(shape):
     shallow = narrowed(edits.with_layers(BASE, [0, 1, 3]), **ALL)

@@ -1,6 +1,6 @@
 """Whether the wider of two models was cut down to the narrower, or grown from it."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -27,18 +27,30 @@ def with_width(facts: OneWayChanges, found: Alignment) -> OneWayChanges:
         if x != y and (link.basis != "sketch" or x == link.a.count(a))
     }
     if len(sides) != 1:
-        return replace(facts, is_crossed=bool(sides))
+        return replace(facts, is_crossed=bool(sides) or _kept_other_lines(found))
     is_a = sides == {"a"}
     links = [link if is_a else link.swapped() for link in found.narrowed if link.basis == "sketch"]
+    wide, narrow = (a, b) if is_a else (b, a)
     sampled = links[:: -(-len(links) // SAMPLED) or 1]
-    seen = Counter(_extra_lines(*((a, b) if is_a else (b, a)), link) for link in sampled)
+    # A position table's few values must not outvote the token table's.
+    sizes = [wide.tensors[link.a.name].size for link in sampled]
+    shares: dict[str | None, float] = defaultdict(float)
+    for link, size in zip(sampled, sizes, strict=True):
+        shares[_extra_lines(wide, narrow, link)] += size / sum(sizes)
     return replace(
         facts,
         wider="a" if is_a else "b",
-        is_crossed=seen["own"] > th.EXTRAS_SHARE * len(sampled),
-        trained_extras=seen["trained"] / (len(sampled) or 1),
-        copied_extras=seen["copied"] / (len(sampled) or 1),
+        is_crossed=shares["own"] > th.EXTRAS_SHARE,
+        trained_extras=shares["trained"],
+        copied_extras=shares["copied"],
     )
+
+
+def _kept_other_lines(found: Alignment) -> bool:
+    """Whether two models of one width only seem permuted: each has lines that the other lacks."""
+    moved = [x for x in found.links if x.basis == "sketch" and any(p.is_reordered for p in x.ends)]
+    link = max(moved, key=lambda x: found.b.tensors[x.b.name].size, default=None)
+    return link is not None and _has_own_lines(link.a.load(found.a), link.b.load(found.b))
 
 
 def _extra_lines(wide: Fingerprint, narrow: Fingerprint, link: Link) -> str | None:
