@@ -278,7 +278,7 @@ LEAST_WEIGHT = 0.02
 WORTH_FITTING = 0.75
 """The share of that distance left at which a closer fit is tried. A splice of two leaves half."""
 
-# The method of a merge. Set on the MiniLM family of `benchmarks.merges`, and the tests' models.
+# The method of a merge. Set on the families of `benchmarks.merges`, and the tests' models.
 
 METHOD_Z = 2.0
 """Standard errors by which a median over matrices must pass any limit below."""
@@ -289,9 +289,12 @@ AT_THE_BASE = 0.15
 """A parent is the base if the others' paths part there at a smaller cosine. A sibling gives 0.5."""
 WHITE = 0.12
 """The share of the parents' structure under which a residual holds no training. TIES leaves under
-0.05 of it, and training or a missing parent over 0.3."""
+0.08 of it, and training over 0.5."""
 LEAST_SPARSE = 0.06
 """The least weight of a parent in TIES or DARE. A sibling on the same data reaches 0.03."""
+LEAST_HELD = 0.1
+"""The least share of each parent's whitened change that DARE must hold; TIES must hold twice that.
+With a parent missing, a model trained like it reaches 0.08 in DARE, and 0.18 in TIES."""
 HOLDS_RESIDUAL, TRAINED_STEP = 0.4, 0.5
 """A model that lacks less than the first share of a merge's residual has it from that merge. It was
 trained from it if their difference has the second share of the parents' structure."""

@@ -96,7 +96,7 @@ def _white_subset(matrices: list[list[Lines]]) -> dict[int, float]:
     for i in np.flatnonzero((positive > 1) & (negative < 2) & (positive + negative == counts)):
         own, scale = Estimate.median(left[:, i]), Estimate.median(whole[:, i])
         if scale.exceeds(0) and own.is_below(th.WHITE * scale.value):
-            white[i] = own.value / scale.value + th.TIES_STRUCTURE * counts[i]
+            white[i] = own.value + own.error * counts[i] / 2
     if not white:
         return {}
     # The model's own children hold its residual, and so would bring any mix closer.
@@ -195,17 +195,22 @@ def _named(paths: Paths, name: str, base: str, parents: list[str]) -> Recipe | N
     with np.errstate(all="ignore"):
         columns = np.array([_signs(lines) for lines in matrices]).T
     residual, kept, whole, gain, growth = map(Estimate.median, columns)
-    is_trimmed = kept.exceeds(th.TIES_STRUCTURE) or gain.exceeds(th.TIES_GAIN)
+    has_structure, favours_large = kept.exceeds(th.TIES_STRUCTURE), gain.exceeds(th.TIES_GAIN)
+    is_thinned = residual.exceeds(th.TIES_RESIDUAL) and gain.is_below(2 * th.TIES_GAIN)
     method, why = _from_vectors(paths, [base, *parents, name])
-    if not (is_trimmed or growth.exceeds(0 if method else th.LEAST_GROWTH)):
+    if not (has_structure or favours_large or growth.exceeds(0 if method else th.LEAST_GROWTH)):
         return None
     if method is None:
-        if is_trimmed:
+        is_white = whole.exceeds(th.TELLING_STRUCTURE) and kept.is_below(2 * th.TIES_STRUCTURE)
+        if favours_large or (has_structure and not is_thinned):
             method, why = "ties", "What is missing follows from the size and sign of the changes"
-        elif (whole.exceeds(th.TELLING_STRUCTURE) and kept.is_below(2 * th.TIES_STRUCTURE)) or (
-            residual.exceeds(th.TIES_RESIDUAL) and gain.is_below(2 * th.TIES_GAIN)
-        ):
+        elif is_thinned or is_white:
             method, why = "dare", "What is missing is random, whatever the size of the changes"
+    # Where a parent is missing, some structure is left, or models trained like it take its place.
+    least = th.LEAST_HELD if method == "dare" else 2 * th.LEAST_HELD
+    held = (paths.angle(parent, base, name).along_first for parent in parents)
+    if (method == "dare" and has_structure) or min(held) < least:
+        return None
     evidence = (
         f"{name} is {base} plus parts of the changes that made {' and '.join(sorted(parents))}, "
         "chosen value by value, so no weights describe it.",
