@@ -8,7 +8,7 @@ BASES = {
     "minilm": Base("minilm", "sentence-transformers/all-MiniLM-L6-v2", "masked", 2e-4),
     "smollm2": Base("smollm2", "HuggingFaceTB/SmolLM2-135M", "causal", 1.5e-3),
 }
-"""Thresholds are set on the first alone. The second is a Llama, and so has no biases."""
+"""The second is a Llama, and so has no biases. Both have had a part in setting thresholds."""
 CUTS = {"smollm2": {"num_hidden_layers": 4, "vocab_size": 8192}}
 """Only the first layers and tokens are kept, to make the exam quick."""
 DTYPES = ("float32", "bfloat16")
