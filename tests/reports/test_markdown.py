@@ -88,3 +88,8 @@ def test_a_catalogue_of_1000_lists_every_model_and_stays_small():
         text = catalogue_markdown(lineage, "store")
         assert len(set(re.findall(r"^\| (org\S+) \|", text, re.MULTILINE))) == 1000
         assert len(text) < 150_000
+
+
+def test_a_bushy_family_is_drawn_only_as_far_as_can_be_read():
+    assert "Not drawn: 18 more distant relatives." in catalogue_markdown(crowd(25, 25), "store")
+    assert "Not drawn" not in catalogue_markdown(crowd(25, 25, children=1), "store")

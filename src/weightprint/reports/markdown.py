@@ -1,13 +1,14 @@
 """Markdown for Prefect's dashboard, which draws Mermaid and PNG data images but no inline SVG."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from weightprint.errors import first_few
 from weightprint.reports import wording
 from weightprint.reports.drift_grid import drift_grid
 from weightprint.reports.families import Family, around, families, worst_first
-from weightprint.reports.graphs import mermaid
+from weightprint.reports.graphs import FEW_NODES, mermaid
 from weightprint.reports.operations import label
 from weightprint.reports.verdicts import relatives_sentence
 from weightprint.reports.wording import cosine, counted, figure
@@ -16,8 +17,6 @@ from weightprint.results import Claim, Diff, Explanation, Lineage, Model, Pair
 # An artifact is a summary kept in Prefect's database; the HTML report has everything.
 MOST_ROWS = 20
 MOST_NODES = 30
-FITTING_NODES = 5
-FULL_SIZE = '%%{init: {"flowchart": {"useMaxWidth": false}}}%%\n'
 LONGEST_TEXT = 600
 PICTURE_INCHES = 6.5
 # Inline markup, and what would start a list.
@@ -102,10 +101,25 @@ def bullets(sentences: Sequence[str]) -> str:
     return "\n".join(f"- {escape(sentence)}" for sentence in sentences[:MOST_ROWS] if sentence)
 
 
-def graph(family: Family, highlight: str | None = None) -> str:
-    """The dashboard shrinks a graph to its column. One that may be wide scrolls instead."""
-    scrolls = FULL_SIZE if len(family.members) > FITTING_NODES else ""
-    return f"```mermaid\n{mermaid([family], highlight)}{scrolls}```"
+def graph(family: Family, name: str, *, highlight: bool = False) -> str:
+    """As much of a family, around one member, as can be read in the dashboard's column."""
+    parts = (around(family, name, limit) for limit in range(MOST_NODES, 0, -1))
+    shown = next(filter(_fits, parts))
+    hidden = len(family.members) - len(shown.members)
+    return blocks(
+        f"```mermaid\n{mermaid([shown], name if highlight else None)}```",
+        f"Not drawn: {counted(hidden, 'more distant relative')}." if hidden else "",
+    )
+
+
+def _fits(family: Family) -> bool:
+    """The column shrinks a graph to its width: that of a few models, or of two generations."""
+    depths = dict.fromkeys(family.members, 0)
+    for _ in family.members:
+        for link in family.links:
+            depths[link.end] = max(depths[link.end], depths[link.start] + 1)
+    sizes = Counter(depths.values())
+    return len(sizes) <= 2 or max(sizes.values()) <= FEW_NODES
 
 
 def _pairs_table(pairs: Iterable[Pair]) -> str:
@@ -128,13 +142,10 @@ def _family_graph(lineage: Lineage, *names: str) -> str:
     if not known:
         return ""
     name, family = known[0]
-    shown = around(family, name, MOST_NODES)
-    hidden = len(family.members) - len(shown.members)
     return blocks(
         escape(f"The family of {name}. With no known parent: {first_few(family.roots)}."),
-        graph(shown, name),
+        graph(family, name, highlight=True),
         bullets([wording.fork_sentence(f) for f in lineage.forks if name in f.models]),
-        f"Not drawn: {counted(hidden, 'more distant relative')}." if hidden else "",
     )
 
 

@@ -8,7 +8,6 @@ from weightprint.reports import wording
 from weightprint.reports.families import Family, FamilyLink, families
 from weightprint.reports.markdown import (
     KEY,
-    MOST_NODES,
     blocks,
     bullets,
     claims_table,
@@ -76,11 +75,12 @@ def _family(family: Family, models: Mapping[str, Model], lineage: Lineage, is_dr
         return wording.marked(model) + step, origin, model.license or ""
 
     drawn = _folded(family, models)
-    is_drawn = is_drawn and 1 < len(drawn.members) <= MOST_NODES
     forks = (fork for fork in lineage.forks if fork.models[0] in family.members)
     return blocks(
         f"### {escape(head)}: {counted(len(family.members), 'model')}",
-        graph(drawn) if is_drawn else "",
+        graph(drawn, head if head in drawn.members else drawn.members[0])
+        if is_drawn and drawn.links
+        else "",
         table(
             ["model", "origin", "licence"], map(row, _downwards(family, head, models)), MOST_LISTED
         ),
