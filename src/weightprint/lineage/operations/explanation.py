@@ -31,23 +31,27 @@ class Examined:
 
 
 def examine(a: Fingerprint, b: Fingerprint, measure: Measure, delta: Delta | None) -> Examined:
-    if delta is None:
-        return Examined(Finding(measure.link, "unaligned"), {"a": [], "b": []})
-    rows = {side: _top_rows((a, b), measure.link, delta, side) for side in SIDES}
-    return Examined(Examination(a, b, measure, delta).finding(), rows)
+    link = measure.link
+    finding = Examination(a, b, measure, delta).finding() if delta else Finding(link, "unaligned")
+    if delta is None or finding.sign == "rounded":
+        return Examined(finding, {"a": [], "b": []})
+    return Examined(finding, {side: _top_rows((a, b), measure, delta, side) for side in SIDES})
 
 
 def _top_rows(
-    models: tuple[Fingerprint, Fingerprint], link: Link, delta: Delta, side: Side
+    models: tuple[Fingerprint, Fingerprint], measure: Measure, delta: Delta, side: Side
 ) -> list[RowChange]:
     """Drift is as in `compare`. Rows that differ by no more than rounding are left out."""
+    link = measure.link
     piece: Piece = getattr(link, side)
     axis = int(piece.axis != "rows")
     moved, sizes = delta.lines[axis].moved, getattr(delta.lines[axis], OTHER_SIDE[side])
     floor = th.FAINT_ROW**2 * (sizes.mean() or moved.mean() or 1)
     drifts = np.sqrt(moved / np.maximum(sizes, floor))
     x, y = models[0].tensors[link.a.name], models[1].tensors[link.b.name]
-    if x.storage != y.storage and 2 * np.count_nonzero(moved) > len(moved):
+    if measure.calibration:
+        drifts *= np.isin(np.arange(len(moved)), () if axis else measure.edited_lines)
+    elif x.storage != y.storage and 2 * np.count_nonzero(moved) > len(moved):
         noise = squared(line_noise(*models, link)[axis])
         noise = noise if x.decoder.is_float and y.decoder.is_float else noise.clip(noise.mean())
         bound = th.LINE_TOLERANCE * max(x.decoder.tolerance, y.decoder.tolerance)

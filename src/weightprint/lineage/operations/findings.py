@@ -146,6 +146,11 @@ class Examination:
 
     def _lines(self) -> Finding | None:
         """A few lines changed, and the rest by no more than rounding."""
+        if self.measure.calibration:
+            count = len(self.measure.edited_lines)
+            is_few = 0 < count <= th.FEW_LINES * self.measure.lines
+            found = replace(self.base, sign="lines", count=count, pattern=self.link.b.axis)
+            return found if is_few else None
         is_alike = is_rounded_alike(*self.models, self.link)
         noises = line_noise(*self.models, self.link)
         for lines, noise, axis in zip(self.delta.lines, noises, self._axes(), strict=True):
@@ -211,15 +216,13 @@ class Examination:
     def _dense(self) -> Finding:
         if not is_testable(self.tensors[1]):
             return replace(self.base, sign="small")
-        is_sure = self.is_even or self.gap > th.CLEAR_GAP
-        if is_sure and (found := self._low_rank()):
+        if found := self._low_rank():
             return found
         spectrum = self.delta.spectrum
-        is_visible = self.rank and (is_sure or self.moved > th.CLEAR_GAP * self.measure.allowed)
-        sign: Sign = "noise" if is_visible else "faint"
+        sign: Sign = "noise" if self.rank else "faint"
         if self.moved > (self.norm_a + self.norm_b) / 2:
             sign = "replaced"
-        elif is_visible and self._is_structured(spectrum):
+        elif self.rank and self._is_structured(spectrum):
             sign = "structured"
         return replace(self.base, sign=sign)
 
@@ -236,7 +239,8 @@ class Examination:
         """How many singular values stand above rounding, and the last one's ratio to the next.
 
         Where one side is much finer, it may have been made from the other, which then adds none.
-        Uneven rounding has large singular values of its own, so there a clear gap ends the count.
+        Uneven rounding has large singular values of its own, so only its total is known: there
+        the rank is the least that leaves no more than that.
         """
         spectrum, pieces = self.delta.spectrum, (self.link.a, self.link.b)
         noises = [
@@ -252,9 +256,10 @@ class Examination:
             rank = int(np.count_nonzero(values > edge))
             if rank <= th.LOW_RANK * len(spectrum.values) and both > 2 * noise:
                 break
+        if not self.is_even:
+            tails = np.sqrt(np.cumsum(values[::-1] ** 2))
+            rank = int(np.count_nonzero(tails > th.UNEVEN_NOISE * both * spectrum.typical))
         gaps = values[:rank] / np.append(values[1:], edge or 1)[:rank].clip(TINY)
-        if not self.is_even and rank and gaps.max() > th.CLEAR_GAP:
-            rank = int(gaps.argmax()) + 1
         # Just above the edge, and far below the rest, lies the error of float32 arithmetic.
         firm = int(np.count_nonzero(values > th.CLEAR_GAP * edge))
         rank = firm if 0 < firm < rank and gaps[firm - 1] > th.WIDE_GAP else rank

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -105,7 +105,7 @@ def _signs(
             if _module(each) in edited and np.mean(shift != 0) < 1 / 2:
                 return edited[_module(each)]
         if is_training:
-            is_part = each.sign in BESIDE_TRAINING or not each.is_clear
+            is_part = each.sign in {*BESIDE_TRAINING, "noise"} or not each.is_clear
             if each.sign == "low-rank":
                 is_part = each.count > th.FEW_DIRECTIONS or each.gap < th.WIDE_GAP
             return "structured" if is_part else each.sign
@@ -137,7 +137,7 @@ def _shift(a: Fingerprint, b: Fingerprint, finding: Finding) -> np.typing.NDArra
 def _by_rank(findings: list[Finding]) -> Iterator[Group]:
     """One operation of the usual rank. A higher one stands apart: it may hold a further edit."""
     ranks = [each.count for each in findings if each.sign == "low-rank"]
-    clear = Counter(each.count for each in findings if each.sign == "low-rank" and each.is_clear)
+    clear = Counter(each.count for each in findings if each.gap > th.WIDE_GAP)
     usual = max(clear, key=lambda rank: (clear[rank], rank), default=0)
     usual = usual if 2 * clear[usual] > len(ranks) else max(ranks)
 
@@ -152,16 +152,17 @@ def _storage(
     a: Fingerprint, b: Fingerprint, findings: Sequence[Finding], *, is_all: bool
 ) -> Iterator[Group]:
     """Quantization. Saving in a coarser float counts only where nothing else was done."""
-    stored = []
+    stored, floats = [], set()
+    sizes: Counter[str] = Counter()
     for each in findings:
         x, y = a.tensors[each.link.a.name], b.tensors[each.link.b.name]
         coarser = min((y, x), key=lambda tensor: tensor.decoder.bits)
         is_rounded = each.sign == "rounded"
         if is_all or (not coarser.decoder.is_float and (is_rounded or x.storage != y.storage)):
-            stored.append(replace(each, pattern=coarser.storage, size=coarser.size))
-    sizes: Counter[str] = Counter()
-    for each in stored:
-        sizes[each.pattern or ""] += each.size
+            stored.append(each)
+            sizes[coarser.storage] += coarser.size
+            floats |= {coarser.storage} if coarser.decoder.is_float else set()
+    types = [storage for storage, _ in sizes.most_common()]
     if stored:
-        pattern = ", ".join(storage for storage, _ in sizes.most_common())
+        pattern = ", ".join([storage for storage in types if storage not in floats] or types)
         yield Group("quantized", "rounded", stored, pattern=pattern)

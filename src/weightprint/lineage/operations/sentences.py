@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from weightprint.errors import first_few
 from weightprint.results import OTHER_SIDE, Pair, Side
 
+from . import thresholds as th
 from .findings import Finding, Sign
 from .naming import Group
 
@@ -49,7 +50,7 @@ def evidence(group: Group, names: Mapping[Side, str]) -> str:
                 "again. Whether they were changed first is not known."
             )
         case "rounded" if len(own) == len(group.findings):
-            return "They differ by no more than the rounding of their storage."
+            return "They differ by no more than rounding, and a quantizer's calibration, explain."
         case "rounded":
             return "They are stored in a quantized type. A change within its rounding is not seen."
     return UNKNOWN[group.sign]
@@ -59,9 +60,9 @@ def _low_rank(group: Group, own: Sequence[Finding]) -> str:
     ranks = sorted({each.count for each in own})
     span = f"{ranks[0]} to {ranks[-1]}" if len(ranks) > 1 else str(ranks[0])
     found = f"The change to each matrix has a rank of {span} above rounding"
-    if any(each.is_clear and each.count == group.rank for each in own):
+    if any(each.gap > th.WIDE_GAP and each.count == group.rank for each in own):
         return f"{found}: a merged LoRA, or an edit."
-    return f"{found}. Its singular values fade into the rounding, so the true rank may be higher."
+    return f"{found}. Weaker components could lie below that, so the true rank may be higher."
 
 
 def _projected(own: Sequence[Finding], names: Mapping[Side, str]) -> str:

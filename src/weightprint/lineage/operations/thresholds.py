@@ -8,12 +8,15 @@ LOW_RANK = 2 / 3
 FADING_RANK = 1 / 3
 """The same where they fade into the rounding, so that there are probably more."""
 CLEAR_GAP = 3.0
-"""The last that stands above rounding is this many times the next: the rank is then exact."""
+"""The last that stands above rounding is this many times the next: they do not fade into it."""
 WIDE_GAP = 50.0
-"""The same, for an edit among trained matrices. Light training in BF16 has shown gaps of 15."""
-STRUCTURE = 1.5
+"""The same, for a rank to count as exact. Light training in BF16 has shown gaps of 15."""
+STRUCTURE = 1.15
 """Gradients are dominated by a few directions: the first singular value of a trained change is at
-least this many times that of independent noise of the same size."""
+least this many times the most that independent noise of the same size gives. Fine-tunes of
+pretrained models show 1.6 to 17, and those of a model 96 wide 1.2."""
+UNEVEN_NOISE = 2.0
+"""A quantizer that may be calibrated is allowed this many times the error of plain rounding."""
 
 FEW_DIRECTIONS = 8
 """Half of the sums in a fingerprint's sketch, which could not tell more apart."""
