@@ -1,6 +1,5 @@
 """The `index-model` flow."""
 
-from contextvars import ContextVar
 from dataclasses import asdict, replace
 
 from anyio.to_thread import run_sync
@@ -10,7 +9,7 @@ from prefect.runtime import flow_run
 from weightprint.errors import UsageError, first_few
 from weightprint.flows.frame import Run, framed
 from weightprint.flows.parameters import Text, Texts, load_blocks, require_filled
-from weightprint.flows.requests import by_name_or_source
+from weightprint.flows.requests import by_name_or_source, handed_over, handing_over
 from weightprint.pipeline.index.packs import each_member
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.unread import unread_among
@@ -31,9 +30,6 @@ from weightprint.tasks.steps import (
     plan_model,
     record_lineage,
 )
-
-_handed_over: ContextVar[IndexRequest | None] = ContextVar("handed_over", default=None)
-"""The request of `run_request`. Its parameters have no signature, and are trimmed as if typed."""
 
 
 @flow(
@@ -104,7 +100,7 @@ async def index_model(
     )
     async with framed(store, credentials) as run:
         opened = open_store(run.store)
-        if (request := _handed_over.get()) is None:
+        if (request := handed_over()) is None:
             require_filled(model=model)
             request = await run_sync(by_name_or_source, opened, typed)
         members = await each_member(opened, request, reveal(run.credentials))
@@ -161,11 +157,8 @@ async def run_request(
     """Run `index-model` for a request, without showing Prefect the signature of its URL."""
     options = {name: value for name, value in asdict(request).items() if value is not None}
     model, base = public_form(options.pop("source")), public_form(options.pop("base", ""))
-    token = _handed_over.set(request)
-    try:
+    with handing_over(request):
         indexed: Indexed = await index_model(
             model, runner=runner, store=store, credentials=credentials, base=base, **options
         )
-    finally:
-        _handed_over.reset(token)
     return indexed

@@ -1,5 +1,8 @@
 """What `index-model` makes of its form."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 
 from weightprint.errors import UsageError
@@ -7,6 +10,26 @@ from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.resolve import catalogued_name
 from weightprint.sources.spec import parse_hub_id
 from weightprint.store.store import Store
+
+# Dask pickles a flow with the globals that it names, so no flow may name this itself.
+_handed_over: ContextVar[IndexRequest | None] = ContextVar("handed_over", default=None)
+
+
+@contextmanager
+def handing_over(request: IndexRequest) -> Iterator[None]:
+    """Give it whole to a run that is started in this block.
+
+    The run's parameters are no substitute: they lack a URL's signature, and are trimmed.
+    """
+    token = _handed_over.set(request)
+    try:
+        yield
+    finally:
+        _handed_over.reset(token)
+
+
+def handed_over() -> IndexRequest | None:
+    return _handed_over.get()
 
 
 def by_name_or_source(store: Store, given: IndexRequest) -> IndexRequest:
