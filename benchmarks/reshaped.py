@@ -128,7 +128,7 @@ def check(case: Case, models: dict[str, Fingerprint], parents: list[str]) -> boo
     is_right = is_screened and all(
         (pair.verdict, pair.kind) == ("related", "modified")
         and (pair.upstream == "a" if case.change else pair.upstream != "b")
-        and set(pair.changes)
+        and set(pair.changes) - {"renamed"}  # Saving a BERT without its head drops a prefix.
         == {case.change or "narrowed", *["layers-dropped"] * ("layers" in case.recipe)}
         for pair in pairs
     )
@@ -163,6 +163,7 @@ def main() -> int:
         strangers = [(x, y) for x, y in combinations(models, 2) if family(x) != family(y)]
         verdicts = Counter(compare(models[x], models[y]).verdict for x, y in strangers)
     print(f"{sum(right)} of {len(right)} right. Pairs of strangers: {dict(verdicts)}.")
+    print("`borrower` holds the token table of `bert`, so `inconclusive` is right for those.")
     return int(not all(right) or "related" in verdicts)
 
 
