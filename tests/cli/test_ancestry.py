@@ -173,11 +173,12 @@ def test_an_adapter_equals_its_merge_and_descends_from_its_base(tmp_path, dtype)
     assert yaml.safe_load(card) == {"base_model": "org/base"}
 
 
-def dare():
+def dare(whole_rows=False):
     rng, root = np.random.default_rng(0), pretrained()
 
     def kept(model, name):
-        return (family()[model][name] - root[name]) * (rng.random(root[name].shape) < 0.5)
+        shape = (len(root[name]), 1) if whole_rows else root[name].shape
+        return (family()[model][name] - root[name]) * (rng.random(shape) < 0.5)
 
     return {name: root[name] + kept("a", name) + kept("b", name) for name in root}
 
@@ -185,12 +186,12 @@ def dare():
 def test_a_dare_merge_does_not_descend_from_the_linear_one(index):
     index("root", "a", "b", linear=combined(a=0.5, b=0.5), dare=dare())
     found = edges()
-    assert {("a", "linear"), ("b", "linear")} <= found.keys()
+    assert {("a", "linear"), ("b", "linear"), ("a", "dare"), ("b", "dare")} <= found.keys()
     assert not found.keys() & {("linear", "dare"), ("dare", "linear")}
 
 
 def test_a_merge_that_is_not_recognised_is_recalled_and_can_be_declared(index):
-    index("root", "a", "b", "step32", dare=dare())
+    index("root", "a", "b", "step32", dare=dare(whole_rows=True))
     for parent, recalled in (("a", ["dare"]), ("b", ["dare"]), ("step32", [])):
         assert [each["name"] for each in document("descendants", parent)["possible"]] == recalled
     claims = document("declare", "dare", "--parent", "a", "step32")["claims"]
