@@ -3,11 +3,11 @@
 from benchmarks.ancestry.recipes import Base
 
 HALVES = {
-    "calibration": (Base("minilm", "sentence-transformers/all-MiniLM-L6-v2", "masked", 2e-4),),
-    "held-out": (
+    "calibration": (
+        Base("minilm", "sentence-transformers/all-MiniLM-L6-v2", "masked", 2e-4),
         Base("distilgpt2", "distilbert/distilgpt2", "causal", 4e-4),
-        Base("smollm2", "HuggingFaceTB/SmolLM2-135M", "causal", 6e-4),
     ),
+    "held-out": (Base("smollm2", "HuggingFaceTB/SmolLM2-135M", "causal", 6e-4),),
 }
 DTYPES = ("float32", "bfloat16")
 

@@ -135,14 +135,20 @@ def _shift(a: Fingerprint, b: Fingerprint, finding: Finding) -> np.typing.NDArra
 
 
 def _by_rank(findings: list[Finding]) -> Iterator[Group]:
-    """One operation of the usual rank. A higher one stands apart: it may hold a further edit."""
-    ranks = [each.count for each in findings if each.sign == "low-rank"]
-    clear = Counter(each.count for each in findings if each.gap > th.WIDE_GAP)
-    usual = max(clear, key=lambda rank: (clear[rank], rank), default=0)
-    usual = usual if 2 * clear[usual] > len(ranks) else max(ranks)
+    """One operation of the usual rank. An exact higher one stands apart: it may hold an edit.
+
+    A small update is lost on the larger weights, and that can add a weak singular value. So a rank
+    that ends in a gap counts for more than one that does not.
+    """
+    own = [each for each in findings if each.sign == "low-rank"]
+    exact = Counter(each.count for each in own if each.gap > th.WIDE_GAP)
+    usual = max(exact, key=lambda rank: (exact[rank], rank), default=0)
+    if 2 * exact[usual] <= len(own):
+        clear = [each for each in own if each.is_clear]
+        usual = max(each.count for each in (clear if 2 * len(clear) > len(own) else own))
 
     def rank_of(each: Finding) -> int:
-        return max(each.count if each.sign == "low-rank" else 0, usual)
+        return max(each.count if each.gap > th.WIDE_GAP else 0, usual)
 
     for rank, members in sorted(grouped(findings, rank_of).items()):
         yield Group("low-rank", "low-rank", members, rank=rank)
