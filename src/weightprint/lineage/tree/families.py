@@ -13,6 +13,7 @@ from .geometry import FamilySample
 from .merges import find_averages, find_merges_on_a_base
 from .parents import grow
 from .paths import Paths
+from .sums import as_average
 
 DISGUISES = {"permuted", "rotated", "rescaled"}
 
@@ -58,6 +59,11 @@ def _fit_family(
         if len(members) < 2 or not unmixed:
             continue
         merges |= find_merges_on_a_base(paths, unmixed, root=unmixed[0])
+        # An average may have been fitted to one of those, in place of its own parents.
+        unmixed = [name for name in unmixed if name not in merges]
+        for name in (name for name in members if name in merges):
+            if not merges.keys().isdisjoint(merges[name].parents):
+                merges[name] = as_average(paths, name, unmixed) or merges[name]
         tree = grow(paths, depths, {name: each.parents for name, each in merges.items()}, pairs)
         edges = list(sure_edges(tree))
         found.fitted |= dict.fromkeys(members, paths)
