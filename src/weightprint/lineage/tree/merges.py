@@ -7,7 +7,7 @@ from weightprint.lineage import thresholds as th
 
 from .methods import Recipe
 from .paths import Paths
-from .sparse import as_sparse
+from .sparse import as_sparse, seems_sparse
 from .sums import as_average, as_task_arithmetic
 
 Finder = Callable[[Paths, str, Sequence[str]], Recipe | None]
@@ -22,7 +22,8 @@ def find_merges_on_a_base(
 ) -> dict[str, Recipe]:
     """Task arithmetic, TIES and DARE, among models that are no averages."""
     merges = _find(paths, names, partial(as_task_arithmetic, root=root))
-    return merges | _find(paths, [name for name in names if name not in merges], as_sparse)
+    rest = [name for name in names if name not in merges]
+    return merges | _find(paths, rest, as_sparse, seems_sparse)
 
 
 def recipe_of(paths: Paths, name: str) -> Recipe | None:
@@ -48,10 +49,12 @@ def _any_recipe(paths: Paths, name: str, others: Sequence[str]) -> Recipe | None
     return next(filter(None, (finder(paths, name, others) for finder in finders)), None)
 
 
-def _find(paths: Paths, names: Sequence[str], finder: Finder) -> dict[str, Recipe]:
+def _find(
+    paths: Paths, names: Sequence[str], finder: Finder, screen: Finder | None = None
+) -> dict[str, Recipe]:
     unmixed, suspects = list(names), []
     # A merge can hide a second one that lies behind it, so search again without the first.
-    while found := [name for name in unmixed if finder(paths, name, unmixed)]:
+    while found := [name for name in unmixed if (screen or finder)(paths, name, unmixed)]:
         unmixed = [name for name in unmixed if name not in found]
         suspects += found
     return {name: recipe for name in suspects if (recipe := finder(paths, name, unmixed))}

@@ -30,6 +30,14 @@ MIN_ROWS = 2 * BINS
 
 
 def as_sparse(paths: Paths, name: str, others: Sequence[str]) -> Recipe | None:
+    found = seems_sparse(paths, name, others)
+    if not found or _inherits_residual(paths, name, dict(found.weights)):
+        return None
+    return _named(paths, name, found.parents[0], list(found.parents[1:]))
+
+
+def seems_sparse(paths: Paths, name: str, others: Sequence[str]) -> Recipe | None:
+    """A base and parents that leave no structure. A merge's fine-tune may have them too."""
     rough = paths.closest_mix(name, others)
     if sum(weight > th.LEAST_WEIGHT for weight in rough.values()) < 2:
         return None
@@ -37,15 +45,14 @@ def as_sparse(paths: Paths, name: str, others: Sequence[str]) -> Recipe | None:
     matrices = _changed(paths, [*pool, name], SEARCHED_MATRICES, SEARCHED_ROWS)
     if not (weights := {pool[i]: weight for i, weight in _white_subset(matrices).items()}):
         return None
-    if _inherits_residual(paths, name, weights):
-        return None
     # The base has what the others leave of 1. That may be nothing, or negative.
     members, lowest = list(weights), min(weights, key=weights.__getitem__)
     if weights[lowest] > 0:
         base = base_of(paths, members, {*members, *islice(rough, NEAR_BASES)})
     else:
         base = lowest if paths.precedes(lowest, [*members, name], surely=True) else None
-    return _named(paths, name, base, [n for n in members if n != base]) if base else None
+    parents = [member for member in members if member != base]
+    return Recipe((base, *parents), weights=weights) if base and len(parents) > 1 else None
 
 
 def _inherits_residual(paths: Paths, name: str, weights: dict[str, float]) -> bool:
@@ -188,9 +195,7 @@ def _slope(x: Doubles, y: Doubles, measure: Callable[[Doubles, Doubles], Doubles
 def _named(paths: Paths, name: str, base: str, parents: list[str]) -> Recipe | None:
     matrices = _changed(paths, [base, *parents, name], MEASURED_MATRICES, MEASURED_ROWS)
     fits = [Fit.of(lines) for lines in matrices]
-    if len(parents) < 2 or not Estimate.median(
-        [fit.squared_distance / fit.noise for fit in fits]
-    ).exceeds(1):
+    if not Estimate.median([fit.squared_distance / fit.noise for fit in fits]).exceeds(1):
         return None
     with np.errstate(all="ignore"):
         columns = np.array([_signs(lines) for lines in matrices]).T
