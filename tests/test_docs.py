@@ -179,3 +179,19 @@ def test_examples_run(page, tmp_path, monkeypatch):
             elif block.info in SHELLS:
                 for arguments in commands_in(block.content):
                     run_command(arguments, stand_ins)
+
+
+@pytest.mark.hub
+def test_the_tutorial_prints_what_it_shows_for_the_real_models(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "120")
+    outcomes = []
+    for block in (t for t in tokens(ROOT / "docs/tutorial.md") if t.type == "fence"):
+        if block.info in SHELLS:
+            ran = [weightprint(*arguments) for arguments in commands_in(block.content)]
+            outcomes += ran
+        else:
+            printed = {line.rstrip() for each in ran for line in each.out.splitlines()}
+            assert set(block.content.splitlines()) - {"..."} <= printed
+    assert [outcome.code for outcome in outcomes] == [0, 0, 0, 0, 0, 1, 0]
+    assert "SmolLM2-135M-Instruct" in Path("catalogue.html").read_text("utf-8")

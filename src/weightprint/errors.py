@@ -38,7 +38,9 @@ class MissingExtraError(UsageError):
 
     @classmethod
     def for_extra(cls, feature: str, extra: str) -> "MissingExtraError":
-        return cls(f"{feature} needs the {extra} extra: pip install 'prefect-weightprint[{extra}]'")
+        return cls(
+            f"{feature} needs the {extra} extra. In Weightprint's folder: pip install '.[{extra}]'"
+        )
 
 
 class SourceError(WeightprintError):

@@ -214,7 +214,7 @@ class LayerMix:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Merge:
-    """A model as a weighted sum of its parents."""
+    """A model as a merge of its parents. TIES and DARE have no weights."""
 
     model: str
     weights: dict[str, float]

@@ -132,7 +132,7 @@ def test_a_missing_extra_names_the_install_command(name, monkeypatch):
     monkeypatch.delitem(sys.modules, f"weightprint.reports.exports.{name}", raising=False)
     for module in [name, *(module for module in sys.modules if module.startswith(f"{name}."))]:
         monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(MissingExtraError, match=rf"pip install 'prefect-weightprint\[{name}\]'"):
+    with pytest.raises(MissingExtraError, match=rf"pip install '.\[{name}\]'"):
         export(catalogue(), name)
 
 

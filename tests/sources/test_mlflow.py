@@ -37,4 +37,4 @@ def test_versions_and_aliases_of_a_registered_model(tmp_path, monkeypatch):
 
 def test_without_the_extra_the_message_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "mlflow.store.artifact.models_artifact_repo", None)
-    assert "prefect-weightprint[mlflow]" in refusal("index", "models:/clf/1")
+    assert ".[mlflow]" in refusal("index", "models:/clf/1")

@@ -107,7 +107,7 @@ async def test_only_passing_faults_of_gcs_are_tried_again(monkeypatch, raised, e
 async def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     monkeypatch.delitem(_registry, "gs", raising=False)
-    with pytest.raises(MissingExtraError, match=r"pip install 'prefect-weightprint\[gcs\]'"):
+    with pytest.raises(MissingExtraError, match=r"pip install '.\[gcs\]'"):
         async with open_source("gs://bucket/model"):
             pass
 

@@ -132,7 +132,7 @@ class Database:
         if found > tables.SCHEMA:
             raise StoreError(
                 f"The catalogue {self.label} has schema {found}, from a newer Weightprint; this "
-                f"one knows up to {tables.SCHEMA}. Upgrade: pip install -U prefect-weightprint"
+                f"one knows up to {tables.SCHEMA}. Upgrade Weightprint."
             )
         return found
 
