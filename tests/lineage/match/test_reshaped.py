@@ -10,6 +10,7 @@ from weightprint import verify
 from weightprint.fingerprint.arrays import fingerprint_arrays
 from weightprint.lineage.pair.compare import compare, flipped
 from weightprint.lineage.search.signature import shortlist, signature
+from weightprint.lineage.tree.families import trace
 from weightprint.settings import Settings
 
 HIDDEN, NEURONS, HEAD = 128, 256, 32
@@ -218,6 +219,31 @@ def test_a_dense_model_made_of_one_expert_is_not_upstream():
     pair = judged(BASE, others | own)
     assert (pair.verdict, pair.upstream) == ("related", None)
     assert "experts-added" not in pair.changes
+
+
+def test_the_tree_hangs_each_below_its_own_parent():
+    tune = tuned(BASE, 0.05, 2)
+    models = {
+        "base": BASE,
+        "tune": tune,
+        "other": tuned(BASE, 0.08, 3),
+        "narrow": tuned(narrowed(BASE, **ALL), 0.03, 4),
+        "narrow-tune": tuned(narrowed(tune, **ALL, order="sorted", seed=1), 0.03, 5),
+        "neurons": tuned(narrowed(tune, neurons=160), 0.03, 6),
+        "experts": tuned(upcycled(tune), 0.03, 7),
+    }
+    models["child"] = tuned(models["narrow"], 0.05, 8)
+    models["grandchild"] = tuned(models["child"], 0.03, 9)
+    prints = {name: fingerprint_arrays(tensors) for name, tensors in models.items()}
+    pairs = [
+        compare(prints[a], prints[b], (a, b), detail=False) for a, b in combinations(prints, 2)
+    ]
+    tree = trace(list(prints), pairs, prints.__getitem__).tree
+    assert {(edge.parent, edge.child) for edge in tree} == {
+        *(("narrow", "child"), ("child", "grandchild")),
+        *(("base", child) for child in ("tune", "other", "narrow")),
+        *(("tune", child) for child in ("narrow-tune", "neurons", "experts")),
+    }
 
 
 def test_verify_passes_no_reshaped_model_as_a_copy(tmp_path):

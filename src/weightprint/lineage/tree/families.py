@@ -15,7 +15,9 @@ from .parents import grow
 from .paths import Paths
 from .sums import as_average
 
-DISGUISES = {"permuted", "rotated", "rescaled"}
+DISGUISES = {"permuted", "rotated", "rescaled", "narrowed"}
+"""Models that differ so have no rows in common, and are fitted as separate families."""
+CLEARLY_NEARER = 2
 
 
 def trace(
@@ -107,8 +109,22 @@ def _hang(found: Ancestry, child: str, shown: list[Edge]) -> None:
     # Pruning moves a model far from all its relatives, but leaves some of its parent's tensors.
     kept = [found.kept_tensors(edge.parent, child) if edges[1:] else 0 for edge in edges]
     best = edges[kept.index(max(kept))]
+    if "narrowed" in found.pair(best.parent, child).changes and not max(kept):
+        best = _eldest(found, best, edges)
     if not found.parents[child] or (edges[1:] and kept.count(max(kept)) == 1):
         found.parents[child] = {best.parent: best}
+
+
+def _eldest(found: Ancestry, best: Edge, edges: list[Edge]) -> Edge:
+    """A sibling trained on like data can be the nearest: unless clearly so, take its ancestor."""
+    distances = {
+        edge.parent: _nearest_first(found.pair(edge.parent, edge.child))[1] for edge in edges
+    }
+    limit = CLEARLY_NEARER * distances[best.parent]
+    for edge in edges:
+        if edge.parent != best.parent and distances[edge.parent] < limit:
+            best = edge if found.pair(edge.parent, best.parent).upstream == "a" else best
+    return best
 
 
 def _nearest_first(pair: Pair) -> tuple[bool, float, float, list[str]]:
