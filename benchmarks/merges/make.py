@@ -54,7 +54,7 @@ def make(name: str, work: Path) -> Iterator[Path]:
         encode=lambda text, **options: [t for t in whole.encode(text, **options) if t < tokens],
         mask_token_id=whole.mask_token_id,
     )
-    if not (full / "root" / WEIGHTS).exists():
+    if not (full / "root" / "config.json").exists():
         transformers.set_seed(0)  # A base without a head gets one, for all its fine-tunes.
         model = MODELS[base.objective].from_pretrained(base.hub_id, dtype=torch.float32, **cut)
         model.resize_token_embeddings(tokens)
