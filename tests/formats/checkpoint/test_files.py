@@ -41,7 +41,6 @@ def test_numbered_shards_need_no_index(names):
         ("model.safetensors", "model.fp16.safetensors"),
         ("model.bf16.safetensors", "model.fp16.safetensors"),
         ("anything.safetensors", "model.gguf"),
-        ("model.safetensors", "checkpoint-500/model.safetensors"),
         ("snapshots/abc/model.safetensors", "snapshots/abc/consolidated.safetensors"),
         ("model.safetensors", "model-00001-of-00002.safetensors"),
     ],
@@ -50,6 +49,15 @@ def test_one_set_is_chosen_and_the_choice_is_told(chosen, other):
     checkpoint = plan({chosen: weights(), other: b"never opened"})
     assert (checkpoint.files, checkpoint.ignored_files) == ((chosen,), (other,))
     assert checkpoint.warnings == (f"Chose {chosen}, and ignored {other}.",)
+
+
+def test_weights_in_other_folders_are_told_unless_they_are_a_runs_checkpoints():
+    others = "checkpoint-500/model.safetensors", "vision/model.safetensors"
+    checkpoint = plan({"model.safetensors": weights()} | dict.fromkeys(others, b"never opened"))
+    assert checkpoint.ignored_files == others
+    assert checkpoint.warnings == (
+        "The weights in other folders are not part of it: vision/model.safetensors.",
+    )
 
 
 def test_hidden_files_sidecars_and_training_state_are_not_models(tmp_path):

@@ -19,6 +19,7 @@ from .weight_sets import WeightSet
 PIPELINE_INDEX = "model_index.json"
 FOLDER_MARKS = (PIPELINE_INDEX, "config.json", "adapter_config.json")
 """Pointing at one of these means its folder."""
+_SAVED = re.compile(r"checkpoint-\d+/")  # Every output folder of Trainer has these.
 _WEIGHTLESS = re.compile(r"Scheduler|Tokenizer|Processor|FeatureExtractor|Guidance")
 
 
@@ -95,7 +96,10 @@ async def _folder_layout(source: Source) -> Layout:
     ignored = sorted(
         n for files in folders.values() for n in files if sets.header_file(n) not in used
     )
-    if rivals := [n for n in ignored if not any(_is_usual_copy(n, each) for each in components)]:
+    others = [n for n in ignored if not any(_is_usual_copy(n, each) for each in components)]
+    if apart := [n for n in others if posixpath.dirname(n) not in prefixes and not _SAVED.match(n)]:
+        warnings.append(f"The weights in other folders are not part of it: {first_few(apart)}.")
+    if rivals := [n for n in others if posixpath.dirname(n) in prefixes]:
         chosen = first_few(component.index or component.files[0] for component in components)
         warnings.append(f"Chose {chosen}, and ignored {first_few(rivals)}.")
     warnings += [f"Left out {entry.name}: {entry.reason}." for entry in skipped]
