@@ -25,6 +25,12 @@ def test_relatives_pass_and_strangers_do_not():
     assert set(shortlist(fingerprint_arrays(BASE), signed(relatives | strangers))) == set(relatives)
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_largest_floats_are_screened_like_any_others():
+    huge = {name: x / np.abs(x).max() * np.float32(3e38) for name, x in BASE.items()}
+    assert shortlist(fingerprint_arrays(huge), signed({"a": BASE, "b": huge})) == ["b", "a"]
+
+
 def test_in_a_large_family_the_parent_is_among_the_nearest():
     small = llama(layers=1, dtype=np.float32)
     family = {seed: tuned(small, 0.02, seed) for seed in range(NEAREST + 20)}

@@ -17,14 +17,7 @@ from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.in_order import SIMHASH_BITS
 from weightprint.lineage.match.links import AXES, Piece, dimensions, spread
 from weightprint.lineage.match.narrowed import hidden_lines
-from weightprint.lineage.statistics import (
-    directions,
-    gram,
-    matrices_of,
-    norm_profile,
-    squared,
-    unit,
-)
+from weightprint.lineage.statistics import directions, gram, matrices_of, norm_profile, unit
 
 K = TypeVar("K")
 
@@ -73,9 +66,9 @@ def shortlist(model: Fingerprint, catalogue: Iterable[tuple[K, bytes]]) -> list[
         *_invariants(model, asked[: 8 * STORED_INVARIANTS]),
         *_dimensions(model, 4 * STORED_DIMENSIONS),
     ]
-    locator = _locator(model)
+    locator = _locator(model).astype(np.float64)
     passed = [
-        (float(squared(np.frombuffer(stored, "<f4", len(locator)) - locator).sum()), score, key)
+        (float(np.square(np.frombuffer(stored, "<f4", len(locator)) - locator).sum()), score, key)
         for key, score, stored in screen(codes, chain([first], entries))
     ]
     passed.sort(key=lambda entry: entry[0])
@@ -181,7 +174,7 @@ def _dimensions(model: Fingerprint, count: int) -> Iterator[bytes]:
 
 def _locator(model: Fingerprint) -> Floats:
     """A linear sketch of the model: between fine-tunes of one layout, it keeps distances."""
-    locator = np.zeros(LOCATOR.shape, np.float32)
+    locator, most = np.zeros(LOCATOR.shape), np.finfo(np.float32).max
     tensors = matrices_of(model) or model.tensors.values()
     for tensor in spread(tensors, ASKED_TENSORS // 4):
         if tensor.is_vector:
@@ -189,4 +182,4 @@ def _locator(model: Fingerprint) -> Floats:
         else:
             cells = model.rows(tensor.name, len(locator) // BINS).sketches.ravel()
         locator[: len(cells)] += cells
-    return locator
+    return np.clip(locator, -most, most).astype(np.float32)
