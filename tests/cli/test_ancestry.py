@@ -9,7 +9,7 @@ import pytest
 import yaml
 from safetensors.numpy import save_file
 
-from tests.support import edits
+from tests.support import edits, merging
 from tests.support.command import document, refusal, weightprint
 from tests.support.models import save
 from tests.support.training import BLOCKS, EMBEDDING, HEAD, pretrained, run, trained
@@ -323,6 +323,31 @@ def test_trainer_state_orders_a_run_that_barely_moved(tmp_path):
     assert set(edges()) == {("checkpoint-8", "checkpoint-16"), ("checkpoint-16", "checkpoint-24")}
     claims = document("lineage")["claims"]
     assert {(claim["origin"], claim["status"]) for claim in claims} == {("run", "confirmed")}
+
+
+def test_a_declaration_of_one_copy_holds_for_all(index):
+    first, second = run(pretrained(), 4, steps=16, rate=RATE / 300, every=8, decay=0)
+    index("root", best=first, first=first, second=second)
+    document("declare", "first", "--parent", "root")
+    document("declare", "second", "--parent", "first")
+    found = document("descendants", "root")["descendants"]
+    assert [each["name"] for each in found] == ["best", "first", "second"]
+
+
+def test_a_rerun_is_no_sign_of_a_missing_parent(index):
+    slow, fast = (trained(pretrained(), 1, steps=16, rate=rate, decay=0) for rate in (5e-4, 1e-3))
+    index("root", "b", slow=slow, fast=fast)
+    assert set(edges()) == {("root", child) for child in ("b", "slow", "fast")}
+    assert document("lineage")["forks"] == []
+
+
+def test_the_gate_finds_a_denied_parent_of_a_merge_whose_other_parent_is_unknown(index, tmp_path):
+    merge = merging.dare(pretrained(), [family()["a"], family()["b"]], [0.35, 0.65], 0.5)
+    index("root", "a", "step32", "twin", merge=merge)
+    (policy := tmp_path / "policy.toml").write_text('denied_bases = ["a"]')
+    assert document("verify", "twin", "--base", "root", "--policy", policy)["ok"]
+    refused = document("verify", "merge", "--base", "root", "--policy", policy, code=1)
+    assert ["DARE" in failure["reason"] for failure in refused["failures"]] == [True]
 
 
 def test_a_card_may_name_the_base_of_a_run_that_set_out_too_faintly_to_show(index):

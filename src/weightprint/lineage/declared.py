@@ -6,7 +6,7 @@ from dataclasses import replace
 from weightprint.lineage import claims, rules
 from weightprint.lineage.assertion import Assertion
 from weightprint.lineage.tree.ancestry import Ancestry
-from weightprint.results import ClaimOrigin, Edge
+from weightprint.results import ClaimOrigin, Edge, UnseenFork
 
 SAYS: dict[ClaimOrigin, str] = {
     "user": "It was declared",
@@ -31,26 +31,35 @@ def declare_edges(
             _add(found, claims.lifted(found, each), known, roots)
     for root in roots:
         _hang_below(found, root, roots)
+    forks = (_without_descendants(found, fork) for fork in found.forks)
+    found.forks = [fork for fork in forks if len(fork.models) > 1]
+
+
+def _without_descendants(found: Ancestry, fork: UnseenFork) -> UnseenFork:
+    """What descends from another member needs no unseen parent to explain their shared change."""
+    apart = (n for n in fork.models if not any(found.descends(n, each) for each in fork.models))
+    return replace(fork, models=tuple(apart))
 
 
 def _add(
     found: Ancestry, claimed: Assertion, others: Sequence[Assertion], roots: Collection[str]
 ) -> None:
     model, parent = claimed.model, claimed.parent
-    if model in roots or found.descends(model, parent) or found.descends(parent, model):
+    is_copy = found.original(parent) == found.original(model)
+    is_root = model in roots if is_copy else found.original(model) in map(found.original, roots)
+    if is_root or found.descends(model, parent) or found.descends(parent, model):
         return
     edges, beside = found.edges_into(model), claims.co_parents(claimed, others)
     # An indirect edge leaves room for a parent in between.
     kept = {name: edge for name, edge in edges.items() if not found.descends(parent, name)}
     if any(name not in beside or edge.basis != "declared" for name, edge in kept.items()):
         return
-    is_copy = found.original(parent) == found.original(model)
     if is_copy and edges:
         return
     is_later = claims.looks_later(found, found.pair(parent, model))
     if is_copy or not (is_later or claims.doubt(found, claimed, others)):
         reason = f"{SAYS[claimed.origin]}, and the weights allow that."
-        found.parents[model] = kept | {parent: _declared(parent, model, reason)}
+        found.set_parents(model, kept | {parent: _declared(parent, model, reason)})
 
 
 def _hang_below(found: Ancestry, root: str, roots: Collection[str]) -> None:

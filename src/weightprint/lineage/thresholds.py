@@ -255,9 +255,15 @@ SHARED_TRUNK = 0.3
 BORROWED_PART, BORROWED_Z = 0.4, 3
 """The same for one layer or projection, where such siblings reached 0.2 as well, and the standard
 errors by which a cosine must pass either limit."""
+THINNED_HELD, THINNED_STRUCTURE = 0.2, 0.75
+"""A model with under the second share of a relative's structure may hold the first share of its
+change. Siblings have 0.85 or more, and merges hold up to 0.07 of a sibling that took no part."""
 REVERTED_SHARE, REVERTED_OF = 0.1, 50
 """A child has its grandparent's exact value in under this share of at least this many places where
 its parent is three rounding steps from it. DARE and TIES drop changes, and so have far more."""
+CLEARLY_NEARER = 2
+"""A narrowed model hangs below a fine-tune, and not below that one's ancestor, only if its
+1 − cosine is this many times smaller: it then holds more of the fine-tune's change than it adds."""
 NEARLY_NEAREST = 1.03
 """A claimed parent may be this many times further off than the nearest relative: drift's error."""
 

@@ -1,6 +1,7 @@
 from functools import cache
 from itertools import combinations, cycle
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -221,6 +222,34 @@ def test_a_dense_model_made_of_one_expert_is_not_upstream():
     assert "experts-added" not in pair.changes
 
 
+def edges(models):
+    prints = {name: fingerprint_arrays(tensors) for name, tensors in models.items()}
+    pairs = [
+        compare(prints[a], prints[b], (a, b), detail=False) for a, b in combinations(prints, 2)
+    ]
+    return {(e.parent, e.child) for e in trace(list(prints), pairs, prints.__getitem__).tree}
+
+
+def test_a_sibling_with_experts_is_not_upstream_of_a_narrowed_model():
+    assert judged(upcycled(BASE), tuned(narrowed(BASE, **ALL), 0.03)).upstream is None
+
+
+def test_neither_a_coarser_sibling_nor_a_plain_upcycling_stands_in_for_the_parent():
+    light = tuned(BASE, 0.01, 2)
+    others = upcycled(tuned(BASE, 0.1, 3))
+    models = {
+        "base": BASE,
+        # Its rounding hides that the narrowed model's last gains were trained.
+        "coarse": {name: x.astype(ml_dtypes.bfloat16) for name, x in light.items()},
+        "narrow": tuned(narrowed(BASE, neurons=160), 0.0005, 4),
+        "experts": upcycled(BASE),
+        "mixed": upcycled(BASE) | {name: x for name, x in others.items() if "experts.1" in name},
+    }
+    assert {edge for edge in edges(models) if edge[1] != "coarse"} == {
+        ("base", child) for child in ("narrow", "experts", "mixed")
+    }
+
+
 def test_the_tree_hangs_each_below_its_own_parent():
     tune = tuned(BASE, 0.05, 2)
     models = {
@@ -234,12 +263,7 @@ def test_the_tree_hangs_each_below_its_own_parent():
     }
     models["child"] = tuned(models["narrow"], 0.05, 8)
     models["grandchild"] = tuned(models["child"], 0.03, 9)
-    prints = {name: fingerprint_arrays(tensors) for name, tensors in models.items()}
-    pairs = [
-        compare(prints[a], prints[b], (a, b), detail=False) for a, b in combinations(prints, 2)
-    ]
-    tree = trace(list(prints), pairs, prints.__getitem__).tree
-    assert {(edge.parent, edge.child) for edge in tree} == {
+    assert edges(models) == {
         *(("narrow", "child"), ("child", "grandchild")),
         *(("base", child) for child in ("tune", "other", "narrow")),
         *(("tune", child) for child in ("narrow-tune", "neurons", "experts")),

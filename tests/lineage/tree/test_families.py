@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -10,6 +11,7 @@ from weightprint.fingerprint.arrays import fingerprint_arrays
 from weightprint.lineage.pair.compare import compare
 from weightprint.lineage.tree.decompose import decompose
 from weightprint.lineage.tree.families import trace
+from weightprint.results import Fork
 
 ROOT = llama(dtype=np.float32)
 A, B, C = tuned(ROOT, 0.05, 1), tuned(ROOT, 0.08, 2), tuned(ROOT, 0.06, 3)
@@ -83,6 +85,21 @@ def test_copies_hang_from_their_original():
     half = {name: x.astype(np.float16) for name, x in A.items()}
     expected = {("root", "a"), ("root", "again"), ("root", "b"), ("a", "half")}
     assert edges(root=ROOT, a=A, again=A, b=B, half=half) == expected
+
+
+def test_a_rounded_copy_is_no_parent_where_its_source_is_none():
+    near = tuned(ROOT, 0.015, 4)
+    half = {name: x.astype(np.float16) for name, x in near.items()}
+    # The two alone would make `near` the parent of `a`.
+    assert edges(near=near, a=A) == {("near", "a")}
+    models = {"root": ROOT, "near": near, "half": half, "a": A, "b": B}
+    prints = {name: fingerprint_arrays(tensors) for name, tensors in models.items()}
+    pairs = [compare(prints[x], prints[y], (x, y)) for x, y in combinations(prints, 2)]
+    # As after a long run, the pair with the true parent is too uncertain to give an edge.
+    unsure = {"upstream": None, "confidence": None, "fork": Fork(position=0, error=0.5)}
+    pairs = [replace(p, **unsure) if (p.a, p.b) == ("root", "a") else p for p in pairs]
+    found = trace(list(prints), pairs, prints.__getitem__)
+    assert not found.descends("a", "near")
 
 
 def test_a_merge_has_all_its_parents_and_its_own_child():

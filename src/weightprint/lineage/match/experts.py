@@ -35,6 +35,10 @@ def is_upcycled(dense: Fingerprint, links: list[Link]) -> bool:
     return sum(len({role_of(x.b.name).expert for x in held}) > 1 for held in copies) > 1
 
 
+def has_experts(model: Fingerprint) -> bool:
+    return any(map(_is_expert, model.tensors))
+
+
 def _is_expert(name: str) -> bool:
     return role_of(name).expert is not None
 

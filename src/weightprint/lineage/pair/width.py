@@ -9,6 +9,7 @@ from weightprint.fingerprint.model import Fingerprint, Lines
 from weightprint.formats.encodings.base import Floats
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.evidence import OneWayChanges
+from weightprint.lineage.match.experts import has_experts
 from weightprint.lineage.match.links import Link
 from weightprint.lineage.match.permuted import are_copies
 from weightprint.lineage.statistics import directions, unit
@@ -41,7 +42,8 @@ def with_width(facts: OneWayChanges, found: Alignment) -> OneWayChanges:
         facts,
         wider="a" if is_a else "b",
         is_crossed=shares["own"] > th.EXTRAS_SHARE,
-        trained_extras=shares["trained"],
+        # Experts may have been added to a sibling, and narrowing does not take them away.
+        trained_extras=0 if has_experts(wide) and not has_experts(narrow) else shares["trained"],
         copied_extras=shares["copied"],
     )
 

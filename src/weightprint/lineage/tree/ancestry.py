@@ -65,6 +65,12 @@ class Ancestry:
     def add(self, edge: Edge) -> None:
         self.parents[edge.child][edge.parent] = edge
 
+    def set_parents(self, name: str, edges: dict[str, Edge]) -> None:
+        """What holds the same weights has the same parents, unless those are copies of it too."""
+        self.parents[name] = edges
+        if self.original(name) not in map(self.original, edges):
+            self.parents[self.original(name)] = edges
+
     def edges_into(self, name: str) -> dict[str, Edge]:
         """By parent. A copy that has none of its own has those of its original."""
         return self.parents.get(name) or self.parents.get(self.original(name), {})
@@ -85,9 +91,12 @@ class Ancestry:
         return path is not None and (not measured or _is_measured(path))
 
     def is_overruled(self, pair: Pair) -> bool:
-        """A direction from training alone counts for nothing where a tree has placed both."""
+        """A direction from training alone counts for nothing where a tree has placed both.
+
+        A derived model has its source's place.
+        """
         is_from_training = pair.confidence is not None
-        return is_from_training and all(self.original(n) in self.fitted for n in (pair.a, pair.b))
+        return is_from_training and all(self.unrounded(n) in self.fitted for n in (pair.a, pair.b))
 
     def unrounded(self, name: str) -> str:
         """The model that a derived one was made from. Their descendants cannot be told apart."""

@@ -18,6 +18,7 @@ from weightprint.lineage.match.links import Link, dimensions
 from weightprint.lineage.pair.alignment import Alignment, search
 from weightprint.lineage.statistics import Doubles, is_constant, is_learned, is_testable, squared
 
+from .fit import Estimate, bin_products, row_scales, structure
 from .geometry import MOST_ROUNDING, whitened_products
 
 SAMPLED_LINES = 1024
@@ -29,6 +30,10 @@ class Cosine(NamedTuple):
     matrix: str
     value: float
     lines: int
+    held: float
+    """The share of the relative's change that the model holds, beyond chance."""
+    structures: tuple[float, float]
+    """Of the model's change and of the relative's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +42,8 @@ class Borrowing:
     """The model's tensors that equal the relative's, and that their ancestor lacks."""
     cosines: dict[str, float]
     """The median cosine in each group of matrices where it is beyond that of siblings."""
+    is_thinned: bool
+    """Whether it holds much of the relative's change, under the noise that TIES or DARE leave."""
     is_hidden: bool
     """Whether a rotation or a rescaling keeps the changes from being lined up."""
 
@@ -47,6 +54,7 @@ def find_borrowing(ancestor: Fingerprint, model: Fingerprint, relative: Fingerpr
     return Borrowing(
         copied=_copied(own, relative),
         cosines=dict(_excesses(ancestor, cosines)),
+        is_thinned=_is_thinned(cosines),
         is_hidden=not {"rotated", "rescaled"}.isdisjoint((*own.changes, *other.changes)),
     )
 
@@ -96,10 +104,23 @@ def _cosine(own: Alignment, link: Link, other: Alignment, rival: Link) -> Cosine
     if not (uu > 0 and vv > 0):
         return None
     uv -= min(max(uv, 0), shared_noise, MOST_ROUNDING * uu, MOST_ROUNDING * vv)
+    held = uv / vv - th.COSINE_ERROR * math.sqrt(uu / vv)
     # Quantizing would dilute the cosine, so its noise is taken out, down to the relative's change.
     if not own.b.tensors[link.b.name].decoder.is_float:
         uu = max(uu * (1 - own_noise / plain[0]), min(uu, vv))
-    return Cosine(link.a.name, uv / math.sqrt(uu * vv), len(mine))
+    structures = _structure(u), _structure(v)
+    return Cosine(link.a.name, uv / math.sqrt(uu * vv), len(mine), held, structures)
+
+
+def _structure(change: Doubles) -> float:
+    return float(structure(bin_products(change * row_scales(change[None]))))
+
+
+def _is_thinned(cosines: list[Cosine]) -> bool:
+    """Dropping values at random lowers a cosine, and the structure with it, but not the share."""
+    own, other = (Estimate.median([each.structures[i] for each in cosines]) for i in (0, 1))
+    held = Estimate.median([each.held for each in cosines])
+    return held.exceeds(th.THINNED_HELD) and own.value < th.THINNED_STRUCTURE * other.value
 
 
 def _change(found: Alignment, link: Link, lines: Indices) -> tuple[Doubles, list[float]]:

@@ -29,7 +29,9 @@ def sure_edges(tree: Tree) -> Iterator[Edge]:
 def unseen_forks(tree: Tree, attached: set[str]) -> Iterator[UnseenFork]:
     for parent in tree.children:
         for bundle in tree.bundles(parent, th.SHARED_TRUNK):
-            trained = [n for n in bundle if n in attached and tree.paths.pair(parent, n).fork]
+            # A model that may descend from a sibling may have their shared change from that one.
+            sure = (n for n in bundle if n in attached and n not in tree.unsure)
+            trained = [name for name in sure if tree.paths.pair(parent, name).fork]
             if len(trained) > 1:
                 yield UnseenFork(models=tuple(sorted(trained)), below=parent)
     if siblings := list(_root_siblings(tree)):

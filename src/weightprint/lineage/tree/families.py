@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from weightprint.grouping import DisjointSets, grouped
+from weightprint.lineage import thresholds as th
 from weightprint.results import Edge, Pair
 
 from .ancestry import Ancestry, Load
@@ -17,7 +18,6 @@ from .sums import as_average
 
 DISGUISES = {"permuted", "rotated", "rescaled", "narrowed"}
 """Models that differ so have no rows in common, and are fitted as separate families."""
-CLEARLY_NEARER = 2
 
 
 def trace(
@@ -43,8 +43,9 @@ def trace(
             paths = Paths(FamilySample(members, load), found.pair)
             _fit_family(found, paths, by_family[leader], successors)
     by_child = grouped((_edge_of(found, pair) for pair in shown), lambda edge: edge.child)
-    for child, edges in by_child.items():
-        _hang(found, child, edges)
+    # Derived models come first, so that the others know what each of them stands for.
+    for child in sorted(by_child, key=lambda name: name not in copies):
+        _hang(found, child, by_child[child])
     return found
 
 
@@ -106,30 +107,46 @@ def _hang(found: Ancestry, child: str, shown: list[Edge]) -> None:
     if direct := [edge for edge in edges if edge.direct]:
         found.parents[child] = {direct[0].parent: direct[0]}
         return
+    edges = [edge for edge in edges if not _only_stands_in(found, edge, edges)] or edges
+    if _is_narrowing(found, edges[0]):
+        found.parents[child] = found.parents[child] or {(e := _eldest(found, edges)).parent: e}
+        return
     # Pruning moves a model far from all its relatives, but leaves some of its parent's tensors.
+    edges = [edge for edge in edges if not _is_narrowing(found, edge)]
     kept = [found.kept_tensors(edge.parent, child) if edges[1:] else 0 for edge in edges]
     best = edges[kept.index(max(kept))]
-    if "narrowed" in found.pair(best.parent, child).changes and not max(kept):
-        best = _eldest(found, best, edges)
     if not found.parents[child] or (edges[1:] and kept.count(max(kept)) == 1):
         found.parents[child] = {best.parent: best}
 
 
-def _eldest(found: Ancestry, best: Edge, edges: list[Edge]) -> Edge:
+def _only_stands_in(found: Ancestry, edge: Edge, edges: list[Edge]) -> bool:
+    """Whether the parent is derived from another candidate, which fits the child as well."""
+    source = found.unrounded(edge.parent)
+    if source == edge.parent or all(each.parent != source for each in edges):
+        return False
+    own, sources = (found.pair(name, edge.child).coverage[0] for name in (edge.parent, source))
+    return own <= sources
+
+
+def _is_narrowing(found: Ancestry, edge: Edge) -> bool:
+    return "narrowed" in found.pair(edge.parent, edge.child).changes
+
+
+def _eldest(found: Ancestry, edges: list[Edge]) -> Edge:
     """A sibling trained on like data can be the nearest: unless clearly so, take its ancestor."""
-    distances = {
-        edge.parent: _nearest_first(found.pair(edge.parent, edge.child))[1] for edge in edges
-    }
-    limit = CLEARLY_NEARER * distances[best.parent]
-    for edge in edges:
-        if edge.parent != best.parent and distances[edge.parent] < limit:
+    best, distances = edges[0], [_distance(found.pair(e.parent, e.child)) for e in edges]
+    for edge, distance in zip(edges, distances, strict=True):
+        if edge.parent != best.parent and distance <= th.CLEARLY_NEARER * distances[0]:
             best = edge if found.pair(edge.parent, best.parent).upstream == "a" else best
     return best
 
 
+def _distance(pair: Pair) -> float:
+    return math.inf if pair.similarity is None else 1 - pair.similarity
+
+
 def _nearest_first(pair: Pair) -> tuple[bool, float, float, list[str]]:
-    distance = math.inf if pair.similarity is None else 1 - pair.similarity
-    return pair.kind != "quantized", distance, -sum(pair.coverage), sorted((pair.a, pair.b))
+    return pair.kind != "quantized", _distance(pair), -sum(pair.coverage), sorted((pair.a, pair.b))
 
 
 def _edge_of(found: Ancestry, pair: Pair) -> Edge:

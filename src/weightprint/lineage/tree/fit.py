@@ -125,6 +125,12 @@ def structure(products: Doubles) -> Doubles:
 def offsets_of(lines: list[Lines]) -> Doubles:
     """From the last model to each other one, with rows scaled so that none dominates."""
     offsets = np.stack([each.sketches for each in lines[:-1]]) - lines[-1].sketches.astype(float)
-    sizes = np.square(offsets).sum(axis=(0, 2))
-    scaled: Doubles = offsets / np.sqrt(sizes + 0.01 * sizes.mean() + 1e-60)[:, None]
+    scaled: Doubles = offsets * row_scales(offsets)
     return scaled
+
+
+def row_scales(changes: Doubles) -> Doubles:
+    """For a stack of changes, the factors that bring all but the faintest rows to one size."""
+    sizes = np.square(changes).sum(axis=(0, 2))
+    scales: Doubles = 1 / np.sqrt(sizes + 0.01 * sizes.mean() + 1e-60)[:, None]
+    return scales

@@ -17,7 +17,7 @@ from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import Doubles
 from weightprint.results import MergeMethod
 
-from .fit import Estimate, Fit, bin_products, offsets_of, structure
+from .fit import Estimate, Fit, bin_products, offsets_of, row_scales, structure
 from .methods import Recipe, base_of
 from .paths import Paths
 
@@ -163,8 +163,7 @@ def _signs(lines: list[Lines]) -> _Signs:
     """The base comes first, and the model last."""
     base, *rest = (each.sketches.astype(np.float64) for each in lines)
     changes, own = np.stack(rest[:-1]) - base, rest[-1] - base
-    sizes = np.square(changes).sum(axis=(0, 2))
-    scales = 1 / np.sqrt(sizes + 0.01 * sizes.mean() + 1e-60)[:, None]
+    scales = row_scales(changes)
     columns = (changes * scales).reshape(len(changes), -1).T
     weights = np.linalg.lstsq(columns, (own * scales).ravel())[0]
     changes *= weights[:, None, None]

@@ -56,6 +56,11 @@ class Denial:
                 f"{self.model} shares the changes that {base} made to {fork}: in {where}, their "
                 f"cosine is {cosine:.2f}, more than training on the same data explains."
             )
+        if found.is_thinned:
+            return (
+                f"{self.model} holds part of the changes that {base} made to {fork}, as a TIES or "
+                "DARE merge of it would."
+            )
         if found.is_hidden:
             return f"{base} cannot be ruled out: the two changes to {fork} cannot be lined up."
         return None
