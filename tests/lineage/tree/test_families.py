@@ -110,6 +110,19 @@ def test_a_merge_has_all_its_parents_and_its_own_child():
     assert [edge.parent for edge in tree if edge.child == "tune"] == ["merge"]
 
 
+def test_one_recipe_on_two_merges_makes_neither_result_the_parent_of_the_other():
+    merge, other = (edits.merged([A, B], [share, 1 - share]) for share in (0.7, 0.2))
+    models = {"root": ROOT, "a": A, "b": B, "merge": merge, "tune": tuned(merge, 0.04, 4)}
+    prints = {name: fingerprint_arrays(tensors) for name, tensors in models.items()}
+    prints["like"] = fingerprint_arrays(tuned(other, 0.04, 4))
+    pairs = [compare(prints[x], prints[y], (x, y)) for x, y in combinations(prints, 2)]
+    # Such a pair can pass for parent and child, as it does on MiniLM in BF16.
+    pairs[-1] = replace(pairs[-1], fork=Fork(position=-0.1, error=0.07))
+    found = trace(list(prints), pairs, prints.__getitem__)
+    assert found.descends("tune", "merge")
+    assert not found.descends("like", "tune")
+
+
 def test_a_trained_merge_is_not_taken_for_the_parent_of_its_parents():
     merge = tuned(edits.merged([A, C], [0.5, 0.5]), 0.015, 8)
     assert not {("merge", "a"), ("merge", "c")} & edges(root=ROOT, a=A, c=C, merge=merge)

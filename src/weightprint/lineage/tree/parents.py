@@ -98,6 +98,9 @@ class Tree:
         paths, three = self.paths, (older := self.parents[parent], parent, child)
         if not paths.holds_all(*three) or self._is_average(parent, child):
             return None
+        # One recipe, run on two like merges, makes much the same change to both.
+        if older in self.merges and not self._holds_merge(older, child):
+            return None
         # The angle gives the fork too, and the better the longer the child's own step is.
         error = th.COSINE_ERROR / min(paths.step(*three), 1)
         fork = Fork(position=paths.angle(*three).along_second, error=error)
@@ -115,10 +118,7 @@ class Tree:
 
     def _descent_from_merge(self, merge: str, child: str) -> Fork | None:
         fork = self.paths.pair(merge, child).fork
-        if not fork or rules.side_of(fork) != "a":
-            return None
-        angles = (self.paths.angle(older, merge, child) for older in self._origins(merge))
-        if any(abs(angle.along_first) > th.MISSING_SHARE for angle in angles):
+        if not fork or rules.side_of(fork) != "a" or not self._holds_merge(merge, child):
             return None
         # A merge that drops some of the parents' changes at random is, on average, the linear one.
         reverted = self.paths.sample.reverted_share(self.root, merge, child)
@@ -126,6 +126,11 @@ class Tree:
             return fork
         self.unsure.add(child)
         return None
+
+    def _holds_merge(self, merge: str, child: str) -> bool:
+        """Whether a model has the merge's own share of each of its parents."""
+        angles = (self.paths.angle(older, merge, child) for older in self._origins(merge))
+        return all(abs(angle.along_first) <= th.MISSING_SHARE for angle in angles)
 
     def _is_average(self, middle: str, end: str) -> bool:
         """Whether `middle` lies straight between `end` and a model that is not its own ancestor."""
