@@ -18,6 +18,7 @@ from .fork import LineChanges
 
 SIGNS: dict[Side, int] = {"a": -1, "b": 1}
 ROUNDING_DEVIATIONS = 6
+CHANCE_DEVIATIONS = 5
 FLOAT32_ERROR = 2**-20
 """Of a squared norm that was summed in float32."""
 ONE_SIGMA_TAIL = 0.16
@@ -32,7 +33,8 @@ def with_removal(
         lighter = [axes for axes in matrices if any(_lost_its_change(x, sign) for x in axes)]
         if len(lighter) < enough or all(_is_base(found, axes[0], side) for axes in lighter):
             continue
-        if sum(_lost_small_weights(found, axes[0]) for axes in lighter) >= enough:
+        pruned = [axes[0] for axes in lighter if _lost_small_weights(found, axes[0])]
+        if len(pruned) >= enough and _is_beyond_chance(pruned):
             facts = replace(facts, pruned=side)
         rises = [
             [n for x in axes if (n := _expected_rises(x, sign)) is not None] for axes in lighter
@@ -56,6 +58,13 @@ def _is_base(found: Alignment, lines: LineChanges, side: str) -> bool:
 def _lost_its_change(lines: LineChanges, sign: int) -> bool:
     low, high = th.REMOVED_RANGE
     return bool(low < -sign * lines.growth.sum() / lines.moved.sum() < high)
+
+
+def _is_beyond_chance(changes: list[LineChanges]) -> bool:
+    """A removal loses 2d more than training would, whose 2·w·δ can do that to a few lines."""
+    variance = sum(4 * (each.size @ each.moved) / each.length for each in changes)
+    gap = 2 * sum(each.moved.sum() for each in changes)
+    return bool(gap > CHANCE_DEVIATIONS * np.sqrt(variance))
 
 
 def _lost_small_weights(found: Alignment, lines: LineChanges) -> bool:
