@@ -163,6 +163,8 @@ bits the grid's own ends stop them at about 7.5·√12 = 26."""
 SMOOTHED_SHARE = 0.8
 """Scales were applied if undoing them leaves under this share of ‖B−A‖². Fitted to rounding or to
 training, they leave nearly all."""
+SMOOTHED_LOSS = 1.0
+"""With the scales undone, rounding must be smaller than the matrix. Four-bit AWQ reaches a half."""
 SMOOTHING_ROUNDING = 2**-8
 """A scaled gain and a scaled weight are each rounded to BF16 before the weight is quantized."""
 

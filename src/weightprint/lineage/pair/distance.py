@@ -181,7 +181,9 @@ def _smoothed(
     elif rest.cells:
         tolerance *= _confidence_factor(x, rest.cells)
     edited = tuple(np.flatnonzero(rest.rows > tolerance).tolist())
-    is_changed = bool(edited) or not rest.distance <= tolerance**2 * rest.noise
+    undone = rest.noise * rest.magnified if rest.cells else 0
+    is_within = rest.distance <= tolerance**2 * rest.noise and undone < th.SMOOTHED_LOSS**2
+    is_changed = bool(edited) or not is_within
     edited = edited if m.link.a.axis == m.link.b.axis == "rows" else ()
     size = m.squared_norm_a if x.decoder.is_float else m.squared_norm_b
     return Measure(
@@ -192,8 +194,8 @@ def _smoothed(
         squared_distance=rest.distance * size,
         lines=m.lines,
         lines_changed=int(is_changed) if x.is_vector else len(edited),
-        noise=rest.noise * size if rest.cells else 0,
-        allowed=tolerance**2 * rest.noise * size if rest.cells else 0,
+        noise=undone * size,
+        allowed=tolerance**2 * undone * size,
         calibration="smoothed",
         edited_lines=edited,
     )

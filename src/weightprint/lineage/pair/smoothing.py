@@ -34,6 +34,8 @@ class Unsmoothed:
     """How many sums the distance was estimated from. 0 if it is exact."""
     rows: Doubles = field(default_factory=lambda: np.zeros(0))
     """For each row, the error that the scales cannot account for, in units of its rounding."""
+    magnified: float = 1
+    """How many times larger a share the squared rounding is, once the scales are undone."""
 
 
 def unsmooth(a: Fingerprint, b: Fingerprint, links: list[Link]) -> dict[Link, Unsmoothed]:
@@ -170,7 +172,11 @@ class _Layer:
         unit = np.sqrt(noise.clip(noise.mean() or 1)) + doubt * b.norms
         excess = np.maximum(by_norm, by_sketch - reach) / unit
         distance = float(np.square(errors).sum())
-        return Unsmoothed(distance / size, float(noise.sum()) / size, errors.size, excess)
+        # The layer multiplies a column that was scaled down, and any error in it, up again.
+        whole = float(squared(a.norms).sum()) or 1
+        magnified = float(np.mean(across[across > 0] ** -2.0)) * size / whole
+        shares = distance / size, float(noise.sum()) / size
+        return Unsmoothed(*shares, errors.size, excess, max(magnified, 1))
 
 
 def _place(role: Role) -> tuple[str, int | None]:
