@@ -180,6 +180,13 @@ def test_an_edit_over_the_smallest_visible_change_is_seen(compare, method, name)
     assert name in changed(pair)
 
 
+def test_the_scales_are_not_explained_as_training(tmp_path):
+    copy = save(tmp_path / "copy", awq(edited([DOWN], 0.3)))
+    found = weightprint.explain(save(tmp_path / "base", BASE), copy)
+    assert [op.type for op in found.operations] == ["unknown", "quantized"]
+    assert found.operations[0].tensors == (DOWN,)
+
+
 @pytest.mark.parametrize(("method", "size"), [(gptq, 0.15), (nearest, 0.1)])
 def test_a_merged_lora_earns_no_allowance(compare, method, size):
     assert compare(method(edited(MATRICES, size, rank=2))).kind == "modified"
@@ -201,6 +208,24 @@ def test_a_scale_that_nothing_cancels_is_a_change(compare):
 
 def test_a_gain_that_moved_less_than_its_readers_round_is_a_change(compare):
     assert changed(compare(nearest(BASE | {NORM: BASE[NORM] * np.float32(1.02)}))) == {NORM}
+
+
+@pytest.mark.parametrize(
+    ("scale", "kind"), [(1e-2, "quantized"), (1e-3, "modified"), (1e3, "modified")]
+)
+def test_extreme_scales_cannot_shrink_an_edit_into_rounding(compare, scale, kind):
+    """Eight channels are overwritten. The layer's gain multiplies whatever was scaled down."""
+    rng, scales = np.random.default_rng(0), np.ones(128, np.float32)
+    scales[:8] = scale
+    tensors = BASE | {NORM: BASE[NORM] / scales}
+    for reader in CHANNELS["input_layernorm"]:
+        name = f"{LAYER}{reader}.weight"
+        tensors[name] = BASE[name] * scales
+        tensors[name][:, :8] += rng.normal(0, 2e-4, (len(BASE[name]), 8))
+    stored, _ = packed({n: t for n, t in tensors.items() if t.ndim > 1}, "int8")
+    pair = compare(stored | {n: t for n, t in tensors.items() if t.ndim == 1})
+    assert pair.kind == kind
+    assert kind == "modified" or pair.smallest_visible_change > 0.15  # Under 1% as scaled.
 
 
 def test_scales_do_not_pass_through_an_activation(compare):

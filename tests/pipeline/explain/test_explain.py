@@ -53,6 +53,7 @@ def test_the_pair_and_the_tree_keep_it_from_either_side(pair):
     assert stored["top_rows"] == document("explain", *pair)["top_rows"]
     [edge] = document("lineage")["tree"]
     assert types(edge) == ["trained"]
+    assert ", trained" in weightprint("lineage").out
 
 
 def test_a_changed_source_is_explained_as_it_is_now(pair, tmp_path):

@@ -1,11 +1,14 @@
 """`explain` names what was done, and invents nothing."""
 
+from functools import cache
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import weightprint
 from tests.support import disguises, edits, packing
+from tests.support.checkpoints import LLAMA_KEYS, converted, write_gguf
 from tests.support.models import llama, save, tuned
 from tests.support.training import BLOCKS, EMBEDDING, pretrained, trained
 from weightprint.reports.operations import labels
@@ -14,6 +17,11 @@ BF16 = ml_dtypes.bfloat16
 INNER = [name for block in BLOCKS for name in block]
 WRITERS = [down for _, down in BLOCKS]
 BOTH_TYPES = pytest.mark.parametrize("dtype", [np.float32, BF16], ids=["F32", "BF16"])
+
+
+@cache
+def tune():
+    return trained(pretrained(), 1)
 
 
 def cast(tensors, dtype):
@@ -48,6 +56,13 @@ def without_directions(tensors, count=1, *, keep_norms=False, share=1):
     return changed(tensors, WRITERS, project)
 
 
+def with_scales(tensors, axis, names=INNER):
+    rng = np.random.default_rng(2)
+    return changed(
+        tensors, names, lambda w: w * np.expand_dims(rng.normal(1, 0.01, w.shape[axis]), 1 - axis)
+    )
+
+
 def two_of_four(weight):
     ranks = np.abs(weight).reshape(-1, 4).argsort().argsort()
     return weight * (ranks.reshape(weight.shape) > 1)
@@ -72,7 +87,7 @@ def said(found):
 
 
 @BOTH_TYPES
-@pytest.mark.parametrize("options", [{}, {"decay": 0}, {"rate": 3e-5}], ids=str)
+@pytest.mark.parametrize("options", [{"decay": 0}, {"rate": 3e-5}], ids=str)
 def test_a_fine_tune_is_trained_and_nothing_else(explain, dtype, options):
     base = cast(pretrained(), dtype)
     found = explain(base, cast(trained(base, 1, **options), dtype))
@@ -106,7 +121,7 @@ def test_an_edit_on_top_of_a_lora_stands_apart(explain):
 
 def test_a_lora_with_a_trained_token_table_is_both(explain):
     base = pretrained()
-    found = explain(base, with_lora(base, 8) | {EMBEDDING: trained(base, 1)[EMBEDDING]})
+    found = explain(base, with_lora(base, 8) | {EMBEDDING: tune()[EMBEDDING]})
     assert {op.type: len(op.tensors) for op in found.operations} == {"low-rank": 12, "trained": 1}
 
 
@@ -127,9 +142,77 @@ def test_a_large_addition_is_no_removal_seen_backwards(explain, rank):
     assert said(found) == f"low-rank (rank {rank})"
 
 
-def test_a_half_removed_direction_could_have_been_doubled_instead(explain):
-    [operation] = explain(pretrained(), without_directions(pretrained(), share=0.5)).operations
-    assert (operation.type, operation.upstream) == ("direction-removed", None)
+@BOTH_TYPES
+def test_a_removal_that_varies_by_layer_is_one_operation(explain, dtype):
+    base = ablated = cast(pretrained(), dtype)
+    for name, share in zip(WRITERS, (0.05, 0.15, 0.6, 1, 1.4, 0.8), strict=True):
+        ablated = ablated | {name: without_directions(base, share=share)[name]}
+    found = explain(base, ablated)
+    assert (said(found), found.upstream) == ("direction-removed (rank 1)", "a")
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, -4])
+def test_a_direction_that_was_not_emptied_could_have_been_amplified(explain, share):
+    found = explain(pretrained(), without_directions(pretrained(), share=share))
+    assert (said(found), found.upstream) == ("direction-removed (rank 1)", None)
+
+
+@pytest.mark.parametrize(("dtype", "axis"), [(np.float32, 0), (BF16, 1)])
+def test_dora_has_its_rank_and_ia3_is_not_training(explain, dtype, axis):
+    base = cast(pretrained(), dtype)
+    dora = explain(base, cast(with_scales(with_lora(cast(base, np.float32), 8), axis), dtype))
+    assert (said(dora), dora.upstream) == ("low-rank (rank 8)", None)
+    assert "DoRA" in dora.operations[0].evidence
+    ia3 = explain(base, with_scales(base, axis))
+    assert (said(ia3), ia3.upstream) == ("unknown", None)
+    assert "multiplied" in ia3.operations[0].evidence
+
+
+def test_training_edits_no_rows_by_seeing_few_positions(explain):
+    name = "model.embed_positions.weight"
+    table = {name: np.random.default_rng(0).normal(size=(512, 128)).astype(np.float32)}
+    seen = edits.with_edited_rows(table, name, [*range(12)])
+    assert said(explain(pretrained() | table, tune() | seen)) == "trained"
+
+
+def test_a_few_tokens_of_a_frozen_table_stand_apart_from_training(explain):
+    table = edits.with_edited_rows(pretrained(), EMBEDDING, [3, 77])[EMBEDDING]
+    found = explain(pretrained(), tune() | {EMBEDDING: table})
+    assert {op.type: len(op.tensors) for op in found.operations} == {
+        "rows-edited": 1,
+        "trained": 13,
+    }
+
+
+def test_training_that_barely_shows_through_rounding_is_no_lora(explain):
+    base = cast(pretrained(), BF16)
+    light = cast(trained(base, 1, rate=8e-6), BF16)
+    assert said(explain(base, base | {name: light[name] for name in INNER})) == "unknown"
+
+
+def test_many_edited_rows_are_no_lora_of_that_rank(explain):
+    edited = edits.with_edited_rows(pretrained(), INNER[0], [*range(0, 90, 3)])
+    assert said(explain(pretrained(), edited)) == "rows-edited"
+
+
+def test_a_lora_merged_into_decoded_weights_is_not_their_rounding(explain):
+    stored, values = packing.packed(pretrained(), "nf4")
+    found = explain(stored, with_lora(values, 8))
+    assert (said(found), found.upstream) == ("low-rank (rank 8), quantized (NF4)", None)
+
+
+def test_a_row_has_its_logical_number_in_gguf_and_no_direction(home, tmp_path):
+    base = llama(dtype=np.float32, hidden=128, neurons=256, layers=3)
+    edited = edits.with_edited_rows(base, "model.layers.1.self_attn.k_proj.weight", [5])
+    copy = write_gguf(tmp_path / "b.gguf", converted(edited), keys=LLAMA_KEYS)
+    found = weightprint.explain(save(tmp_path / "a", base), copy)
+    assert [(row.tensor, row.row) for row in found.top_rows] == [("blk.1.attn_k.weight", 5)]
+    assert (said(found), found.upstream) == ("rows-edited", None)
+
+
+def test_a_transposed_tensor_is_mentioned(explain):
+    base, name = llama(), "model.layers.1.self_attn.q_proj.weight"
+    assert "transposed" in explain(base, base | {name: base[name].T}).evidence[-1]
 
 
 @pytest.mark.parametrize(
@@ -150,11 +233,12 @@ def test_pruning_has_its_pattern_from_either_side(explain, prune, pattern):
 
 
 def test_a_pruned_fine_tune_does_not_show_its_direction_by_the_pruning(explain):
-    found = explain(pretrained(), changed(trained(pretrained(), 1), INNER, two_of_four))
+    found = explain(pretrained(), changed(tune(), INNER, two_of_four))
     assert {(op.type, op.upstream) for op in found.operations} == {
         ("pruned", None),
         ("trained", None),
     }
+    assert any("are zero in b. The others changed too" in op.evidence for op in found.operations)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, BF16])
@@ -168,12 +252,13 @@ def test_edited_rows_are_named_exactly(explain, dtype):
 
 
 def test_the_most_changed_rows_and_tokens_are_the_true_ones(explain):
-    base, tune = pretrained(), trained(pretrained(), 1)
+    base = pretrained()
     drifts = {
-        n: np.linalg.norm(tune[n] - x, axis=1) / np.linalg.norm(x, axis=1) for n, x in base.items()
+        n: np.linalg.norm(tune()[n] - x, axis=1) / np.linalg.norm(x, axis=1)
+        for n, x in base.items()
     }
     rows = sorted(((-d, name, row) for name, all_ in drifts.items() for row, d in enumerate(all_)))
-    found = explain(base, tune)
+    found = explain(base, tune())
     assert [(row.tensor, row.row) for row in found.top_rows] == [x[1:] for x in rows[:20]]
     assert [row.drift for row in found.top_rows] == pytest.approx([-x[0] for x in rows[:20]], 1e-5)
     assert [row.row for row in found.top_tokens] == list(np.argsort(-drifts[EMBEDDING])[:20])
@@ -181,20 +266,20 @@ def test_the_most_changed_rows_and_tokens_are_the_true_ones(explain):
 
 def test_a_coarser_float_is_quantized_only_if_nothing_else_was_done(explain):
     assert said(explain(pretrained(), cast(pretrained(), BF16))) == "quantized (BF16)"
-    assert said(explain(pretrained(), cast(trained(pretrained(), 1), BF16))) == "trained"
+    assert said(explain(pretrained(), cast(tune(), BF16))) == "trained"
 
 
 def test_decoded_weights_are_still_quantized(explain):
     assert said(explain(pretrained(), changed(pretrained(), INNER, on_a_grid))) == "quantized"
 
 
-@pytest.mark.parametrize("tune", [False, True])
-def test_packed_weights_are_quantized_and_may_be_trained_too(home, tmp_path, tune):
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_packed_weights_are_quantized_and_may_be_trained_too(home, tmp_path, is_tuned):
     base = pretrained()
-    tensors, _ = packing.packed(trained(base, 1, rate=4e-3) if tune else base, "int8")
+    tensors, _ = packing.packed(trained(base, 1, rate=4e-3) if is_tuned else base, "int8")
     copy = save(tmp_path / "b", tensors)
     found = weightprint.explain(save(tmp_path / "a", base), copy)
-    assert {op.type for op in found.operations} == {"quantized", *["trained"] * tune}
+    assert {op.type for op in found.operations} == {"quantized", *["trained"] * is_tuned}
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ GROUPS = (4, 8, 16)
 """The M of N:M sparsity."""
 CACHED_VALUES = 1 << 17
 SAMPLED_LINES = 16
+CORNER = 256
 SHORTEST_BLOCK = 32
 """Of the runs of values that quantizers give one scale."""
 
@@ -66,6 +67,8 @@ class Delta:
     along: float
     """⟨Δ, A⟩."""
     spectrum: Spectrum
+    corner: Doubles
+    """A and Δ in the first `CORNER` rows and columns, scaled as for the spectrum."""
 
 
 class DeltaSums:
@@ -76,6 +79,7 @@ class DeltaSums:
         self.lines = LineSums(*np.zeros((3, rows))), LineSums(*np.zeros((3, columns)))
         self.sides = Values(), Values()
         self.along = 0.0
+        self._corner = np.zeros((2, min(rows, CORNER), min(columns, CORNER)))
         (self._down, left), (across, right) = map(_evening, noise)
         self._typical = left * right
         self._folds = ceil_div(columns, BINS)
@@ -95,6 +99,10 @@ class DeltaSums:
                 self._add(places[part], a[part], b[part], folded[part])
             for side, values in zip(self.sides, (a, b), strict=True):
                 side.levels = side.levels or (*_levels(values), *_levels(values.T))
+            near = places < CORNER
+            x, y = (values[near, :CORNER].astype(np.float64) for values in (a, b))
+            factors = np.outer(self._down[places[near]], self._across[:CORNER])
+            self._corner[:, places[near]] = x * factors, (y - x) * factors
             scaled = folded.astype(np.float64)
             scaled *= self._down[places, None]
             if self._short is None:
@@ -124,7 +132,8 @@ class DeltaSums:
             return None
         values = np.sqrt(np.linalg.eigvalsh(self._gram)[::-1].clip(0))
         edge = 1 / math.sqrt(self._bins) + 1 / math.sqrt(len(self._down))
-        return Delta(self.lines, self.sides, self.along, Spectrum(values, edge, self._typical))
+        spectrum = Spectrum(values, edge, self._typical)
+        return Delta(self.lines, self.sides, self.along, spectrum, self._corner)
 
 
 def _evening(noise: Floats) -> tuple[Floats, float]:

@@ -29,6 +29,8 @@ class Removal:
     """The side that has them."""
     left_over: float
     """What the other side has of them, as a share of that."""
+    is_emptied: bool
+    """Whether that is far less than any line holds, too. Otherwise it may have been amplified."""
     misfit: float
     """One less the cosine, for the first direction."""
 
@@ -58,10 +60,11 @@ def _removal(a: Floats, b: Floats, most: int) -> Removal | None:
         had, lost = np.linalg.norm(held, axis=1), np.linalg.norm(held - left, axis=1)
         cosines = np.einsum("ij,ij->i", held - left, held) / (had * lost)
         apart = had * np.sqrt((1 - cosines**2).clip(0))
-    is_emptied = apart < th.LEFT_OVER * np.median(np.linalg.norm(a, axis=1))
-    is_removed = is_emptied & (cosines > th.PARALLEL) & (lost > th.LEAST_REMOVED * had)
+    little = th.LEFT_OVER * np.median(np.linalg.norm(a, axis=1))
+    is_removed = (apart < little) & (cosines > th.PARALLEL) & (lost > th.LEAST_REMOVED * had)
     count = int(np.cumprod(is_removed).sum())
     if not count:
         return None
     left_over = np.linalg.norm(left[:count]) / np.linalg.norm(held[:count])
-    return Removal(basis[:, :count], holder, float(left_over), float(1 - cosines[0]))
+    is_emptied = bool(left_over < th.LEFT_OVER and np.linalg.norm(left[0]) < little)
+    return Removal(basis[:, :count], holder, float(left_over), is_emptied, float(1 - cosines[0]))

@@ -11,13 +11,15 @@ from weightprint.formats.roles import role_of
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.diff.rows import LISTED_ROWS, TOP_ROWS
 from weightprint.lineage.match.links import Link, Piece
+from weightprint.lineage.pair.alignment import Alignment
 from weightprint.lineage.pair.distance import Measure
 from weightprint.lineage.statistics import relative, squared
 from weightprint.results import OTHER_SIDE, Explanation, Operation, Pair, RowChange, Side
 
 from . import sentences
 from .delta import Delta
-from .findings import SIDES, Examination, Finding, line_noise
+from .examination import Examination
+from .findings import SIDES, Finding, line_noise
 from .naming import Group, name_operations
 
 
@@ -69,15 +71,17 @@ class Account:
 
     def __init__(
         self,
-        models: tuple[Fingerprint, Fingerprint],
+        aligned: Alignment,
         pair: Pair,
         read: Sequence[Examined],
         others: Sequence[Finding],
         unread: Sequence[Link],
     ) -> None:
-        self.models, self.pair, self.read, self.unread = models, pair, read, unread
+        self.models, self.pair = (aligned.a, aligned.b), pair
+        self.read, self.unread = read, unread
+        self.evidence = tuple(sentences.scope(pair, aligned, len(read), len(unread)))
         self.names: dict[Side, str] = {"a": pair.a, "b": pair.b}
-        self.groups = name_operations(*models, [*(each.finding for each in read), *others])
+        self.groups = name_operations(*self.models, [*(each.finding for each in read), *others])
 
     def towards(self, side: Side) -> Explanation:
         """With this side as `b`."""
@@ -107,7 +111,7 @@ class Account:
             top_tokens=top([row for row in rows if row.tensor == first]),
             upstream=_seen_from(self._upstream(), side),
             unread=_names(self.unread, side),
-            evidence=tuple(sentences.scope(self.pair, len(self.read), len(self.unread))),
+            evidence=self.evidence,
         )
 
     def _is_token_table(self, name: str, side: Side) -> bool:
@@ -127,11 +131,22 @@ class Account:
         )
 
     def _upstream(self) -> Side | None:
-        """The side that every operation shows. Else the pair's, unless one goes against it."""
+        """The side that every operation shows. Else the pair's, unless one goes against it.
+
+        The pair's rests on a change being independent of the weights, or on its being rounding.
+        """
         shown = {group.upstream for group in self.groups}
         if len(shown) == 1 and None not in shown:
             return shown.pop()
-        return self.pair.upstream if shown <= {None, self.pair.upstream} else None
+        signs = {group.sign for group in self.groups} - {"rounded"}
+        is_doubtful = (
+            signs & {"projected", "scaled"}
+            or any(each.finding.is_scaled for each in self.read)
+            or (signs and self.pair.kind == "quantized")
+        )
+        expected = {self.pair.upstream}
+        is_agreed = shown - {None} == expected if is_doubtful else shown - {None} <= expected
+        return self.pair.upstream if is_agreed else None
 
 
 def _names(links: Sequence[Link], side: Side) -> tuple[str, ...]:

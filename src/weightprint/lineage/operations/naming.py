@@ -21,7 +21,7 @@ TYPES: dict[Sign, OperationType] = {
     "low-rank": "low-rank",
     "structured": "trained",
 }
-BESIDE_TRAINING: set[Sign] = {"small", "shrunk", "faint"}
+BESIDE_TRAINING: set[Sign] = {"small", "shrunk", "faint", "smoothed"}
 """Signs that tell nothing alone, and that training leaves."""
 
 
@@ -37,7 +37,7 @@ class Group:
 
     @property
     def upstream(self) -> Side | None:
-        sides = {each.upstream for each in self.findings if each.sign == self.sign}
+        sides = {each.upstream for each in self.findings if each.sign == self.sign} - {None}
         return sides.pop() if len(sides) == 1 else None
 
 
@@ -75,7 +75,9 @@ def _is_training(findings: list[Finding]) -> bool:
     inner = [each for each in findings if each.sign not in ("small", "unaligned")]
     inner = [each for each in inner if not each.is_table] or inner
     structured = sum(each.sign == "structured" for each in inner)
-    fading = sum(each.sign == "low-rank" and not each.is_clear for each in inner)
+    fading = sum(
+        each.sign == "low-rank" and not (each.is_clear or each.is_scaled) for each in inner
+    )
     faint = sum(each.sign == "faint" for each in inner)
     widest = max((each.width for each in inner), default=0)
     is_no_lora = any(
@@ -84,7 +86,7 @@ def _is_training(findings: list[Finding]) -> bool:
     )
     if is_no_lora and structured + fading:
         structured += fading + faint
-    return 2 * structured > len(inner)
+    return 2 * structured >= max(len(inner), 1)
 
 
 def _signs(
@@ -92,9 +94,12 @@ def _signs(
 ) -> dict[int, Sign]:
     """The sign that each finding counts under, by its `id`, in the light of the others."""
     seen = {each.sign for each in findings}
-    rank = max((each.count for each in findings if each.sign == "low-rank"), default=0)
+    ranked = [each for each in findings if each.sign == "low-rank" and not each.is_table]
+    is_firm = any(each.is_clear or each.is_scaled or each.share > th.LEAST_SHARE for each in ranked)
+    rank = max(each.count for each in ranked) if is_firm else 0
     removals = [each.removal.basis for each in findings if each.removal]
-    edited = {_module(each): each.sign for each in findings if each.sign in ("lines", "zeroed")}
+    firm = (each for each in findings if each.is_clear or not is_training)
+    modules = {_module(each): each.sign for each in firm if each.sign != "small"}
 
     def sign_of(each: Finding) -> Sign:
         if each.sign == "small" and b.tensors[each.link.b.name].is_vector:
@@ -102,8 +107,10 @@ def _signs(
             within = (u.T @ shift for u in removals if len(u) == len(shift))
             if any(part @ part > th.PARALLEL**2 * (shift @ shift) for part in within):
                 return "projected"
-            if _module(each) in edited and np.mean(shift != 0) < 1 / 2:
-                return edited[_module(each)]
+            beside = modules.get(_module(each))
+            is_sparse = np.mean(shift != 0) < 1 / 2
+            if beside == "scaled" or (beside in ("lines", "zeroed") and is_sparse):
+                return beside
         if is_training:
             is_part = each.sign in {*BESIDE_TRAINING, "noise"} or not each.is_clear
             if each.sign == "low-rank":
@@ -114,9 +121,12 @@ def _signs(
             is_narrow = each.sign == "structured" and rank > th.FADING_RANK * each.width
             if is_narrow or each.sign == "faint":
                 return "low-rank"
-        if each.sign == "low-rank" and each.is_table and not each.is_clear and each.count > rank:
-            return "structured"
-        return "structured" if each.sign in BESIDE_TRAINING and "structured" in seen else each.sign
+        sign = each.sign
+        if sign == "low-rank" and each.is_table:
+            is_trained = not each.is_clear or ("structured" in seen and each.gap < th.WIDE_GAP)
+            return "structured" if is_trained and each.count > rank else sign
+        sign = "faint" if sign == "low-rank" and not is_firm else sign
+        return "structured" if sign in BESIDE_TRAINING and "structured" in seen else sign
 
     return {id(each): sign_of(each) for each in findings}
 

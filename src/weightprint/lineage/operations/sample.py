@@ -43,7 +43,7 @@ def choose(b: Fingerprint, measures: Sequence[Measure], pair: Pair) -> list[Meas
                 turns.append((1 if is_sparse or measure.link.b.name in pointed else turn, measure))
     chosen, room = set(), SAMPLED_VALUES
     for turn, measure in sorted(turns, key=lambda entry: entry[0]):
-        room -= b.tensors[measure.link.b.name].size if turn else 0
-        if room >= 0:
+        if (cost := b.tensors[measure.link.b.name].size if turn else 0) <= room:
+            room -= cost
             chosen.add(measure.link)
     return [measure for measure in measures if measure.link in chosen]

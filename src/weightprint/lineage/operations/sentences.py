@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from weightprint.errors import first_few
+from weightprint.lineage.pair.alignment import Alignment
 from weightprint.results import OTHER_SIDE, Pair, Side
 
 from . import thresholds as th
@@ -15,6 +16,7 @@ UNKNOWN: dict[Sign, str] = {
     "shrunk": "The values were multiplied by one factor near 1.",
     "small": "Vectors, or matrices of a few rows, are too small to show how they were changed.",
     "scaled": "The values were multiplied by one factor, or by one for each row or column.",
+    "smoothed": "They changed beyond rounding, and a quantizer's scales hide the shape of that.",
     "noise": "The change has full rank and no leading directions, like noise and unlike training.",
     "replaced": "The values have little in common with those they replace.",
     "unaligned": "Their values cannot be lined up one by one, or are not finite.",
@@ -30,10 +32,9 @@ def evidence(group: Group, names: Mapping[Side, str]) -> str:
             return _projected(own, names)
         case "zeroed":
             share = sum(each.count for each in own) / sum(each.size for each in own)
-            if group.upstream is None:
-                return f"{share:.0%} of the values are zero in one model. The others changed too."
-            pruned = names[OTHER_SIDE[group.upstream]]
-            return f"{share:.0%} of the values are zero in {pruned}. The others are unchanged."
+            sparse = " or ".join(sorted({names[each.sparse] for each in own if each.sparse}))
+            others = "are unchanged" if all(each.upstream for each in own) else "changed too"
+            return f"{share:.0%} of the values are zero in {sparse}. The others {others}."
         case "lines":
             counts: Counter[str | None] = Counter()
             for each in own:
@@ -50,7 +51,7 @@ def evidence(group: Group, names: Mapping[Side, str]) -> str:
                 "again. Whether they were changed first is not known."
             )
         case "rounded" if len(own) == len(group.findings):
-            return "They differ by no more than rounding, and a quantizer's calibration, explain."
+            return "Rounding or calibration explains the difference. An edit within that is unseen."
         case "rounded":
             return "They are stored in a quantized type. A change within its rounding is not seen."
     return UNKNOWN[group.sign]
@@ -60,9 +61,13 @@ def _low_rank(group: Group, own: Sequence[Finding]) -> str:
     ranks = sorted({each.count for each in own})
     span = f"{ranks[0]} to {ranks[-1]}" if len(ranks) > 1 else str(ranks[0])
     found = f"The change to each matrix has a rank of {span} above rounding"
+    if any(each.is_scaled for each in own):
+        found += ", besides a scale for each row or column, as DoRA has"
     if any(each.gap > th.WIDE_GAP and each.count == group.rank for each in own):
         return f"{found}: a merged LoRA, or an edit."
-    return f"{found}. Weaker components could lie below that, so the true rank may be higher."
+    found += ". Weaker components could lie below that, so the true rank may be higher"
+    is_clear = any(each.is_clear for each in own)
+    return f"{found}." if is_clear else f"{found}. Light training of these alone looks the same."
 
 
 def _projected(own: Sequence[Finding], names: Mapping[Side, str]) -> str:
@@ -75,7 +80,7 @@ def _projected(own: Sequence[Finding], names: Mapping[Side, str]) -> str:
     )
 
 
-def scope(pair: Pair, read: int, unread: int) -> Iterator[str]:
+def scope(pair: Pair, aligned: Alignment, read: int, unread: int) -> Iterator[str]:
     """What was read, and what the operations leave out."""
     if unread:
         yield (
@@ -91,3 +96,8 @@ def scope(pair: Pair, read: int, unread: int) -> Iterator[str]:
     for name, tensors in ((pair.a, pair.removed), (pair.b, pair.added)):
         if tensors:
             yield f"Only in {name}: {first_few(tensors)}."
+    if aligned.is_rearranged:
+        yield "Some tensors were swapped or transposed, under names that stayed."
+    for name, model in ((pair.a, aligned.a), (pair.b, aligned.b)):
+        if skipped := [tensor.name for tensor in model.skipped if tensor.unread_values]:
+            yield f"Not decoded in {name}, so not compared: {first_few(skipped)}."

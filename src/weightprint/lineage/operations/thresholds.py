@@ -15,6 +15,11 @@ STRUCTURE = 1.15
 """Gradients are dominated by a few directions: the first singular value of a trained change is at
 least this many times the most that independent noise of the same size gives. Fine-tunes of
 pretrained models show 1.6 to 17, and those of a model 96 wide 1.2."""
+LEAST_SHARE = 0.5
+"""A rank that fades into rounding names nothing unless it holds this share of the change."""
+SCALED_SHARE, SCALED_WIDTH = 0.15, 64
+"""Lines were scaled if that explains this share of the change outside its leading directions.
+Chance gives 1.5 over the width. Fine-tunes of MiniLM show up to 0.013, DoRA and IA³ 0.2 to 1."""
 UNEVEN_NOISE = 2.0
 """A quantizer that may be calibrated is allowed this many times the error of plain rounding."""
 
@@ -23,8 +28,8 @@ FEW_DIRECTIONS = 8
 PARALLEL = 0.97
 """The cosine between what a direction lost and what it held. In 16 dimensions chance gives that
 less than once in a billion times."""
-LEAST_REMOVED = 0.2
-"""Of what the direction held. Weight decay takes far less."""
+LEAST_REMOVED = 0.02
+"""Of what the direction held. Some tools weaken the removal towards the first and last layers."""
 MOSTLY = 0.8
 """An operation accounts for a change if it accounts for this share of its squared norm."""
 LEFT_OVER = 0.25
@@ -32,6 +37,8 @@ LEFT_OVER = 0.25
 
 FEW_LINES = 0.1
 """Of a matrix's rows, the most that an edit of rows changes."""
+FEW_TOKENS = 16
+"""Training moves more rows of a token table than this, if it moves any."""
 LEAST_PRUNED = 0.01
 """Of the values, the least that must have become zero."""
 FULL_GROUPS = 0.75

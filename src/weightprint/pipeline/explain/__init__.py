@@ -18,15 +18,15 @@ from weightprint.lineage.pair.distance import Measure
 from weightprint.pipeline.index.steps import Progress, index_model
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.lineage import compare_models
+from weightprint.pipeline.regions import Region
 from weightprint.pipeline.resolve import find_model, opened, resolve_all
-from weightprint.pipeline.verify.values import Region
 from weightprint.results import Explanation, Model, Pair
 from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.spec import names_a_pack
 from weightprint.store.store import Store
 
-from .bands import read_delta, stored_bytes
+from .bands import read_delta
 
 MATRICES_AT_ONCE = 2
 BYTES_A_VALUE = 24
@@ -122,12 +122,12 @@ class _Reader:
             else:
                 others.append(from_fingerprints(self.models[1], measure))
         chosen = readable if everything else choose(self.models[1], readable, pair)
-        total = sum(stored_bytes(self._regions(measure)[1]) for measure in chosen)
+        total = sum(self._regions(measure)[1].stored_bytes for measure in chosen)
         on_bytes = self.progress(f"explaining {pair.b}", total) if self.progress else int
 
         async def examined(measure: Measure) -> Examined:
             found = await self._examine(measure)
-            on_bytes(stored_bytes(self._regions(measure)[1]))
+            on_bytes(self._regions(measure)[1].stored_bytes)
             return found
 
         read = await map_at_once(examined, chosen, MATRICES_AT_ONCE)
@@ -136,7 +136,7 @@ class _Reader:
                 await (await side.source.open(name)).ensure_unchanged()
         seen = {measure.link for measure in chosen}
         unread = [measure.link for measure in readable if measure.link not in seen]
-        return await run_sync(partial(Account, self.models, pair, read, others, unread))
+        return await run_sync(partial(Account, aligned, pair, read, others, unread))
 
     def _lines_up(self, measure: Measure) -> bool:
         """Whether both sides store a matrix whose values stand for each other one by one."""

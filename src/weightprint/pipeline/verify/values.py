@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from weightprint.formats import encodings
 from weightprint.formats.encodings.base import Bounds, Floats, Indices
-from weightprint.formats.encodings.rows import as_slice, gather, read_buffers, stored_indices
+from weightprint.formats.encodings.rows import as_slice, read_buffers
 from weightprint.formats.model import Matrix
-from weightprint.lineage.match.links import Link, Piece
+from weightprint.lineage.match.links import Link
+from weightprint.pipeline.regions import Region
 from weightprint.sources.base import Source
 
 CHECKED_VALUES = 1 << 18
@@ -39,31 +40,6 @@ class Tally:
     outside: int = 0
     first: tuple[int, int] | None = None
     """The logical row and column of a value outside its bounds."""
-
-
-@dataclass(frozen=True, slots=True)
-class Region:
-    """Part of a matrix: the stored rows and columns that hold it, in logical order."""
-
-    matrix: Matrix
-    rows: Indices
-    columns: Indices
-    by_rows: bool
-    """Whether the lines that were linked are stored rows."""
-
-    @classmethod
-    def of(cls, piece: Piece, matrix: Matrix) -> "Region":
-        rows, columns = stored_indices(matrix)
-        by_rows = not matrix.is_vector and (piece.axis == "rows") != matrix.transposed
-        index = slice(None) if piece.index is None else piece.index
-        if by_rows:
-            return cls(matrix, rows[index], columns, by_rows)
-        return cls(matrix, rows, columns[index], by_rows)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """How many lines, and how long."""
-        return (len(self.rows), len(self.columns))[:: 1 if self.by_rows else -1]
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,11 +86,7 @@ async def _check(
     columns = as_slice(copy.columns)
     for places in _runs(copy.rows, np.argsort(copy.rows), band):
         expected = np.empty((len(places), len(copy.columns)), np.float32)
-        if crossed:
-            wanted = original.rows, original.columns[places], expected.T
-        else:
-            wanted = original.rows[places], original.columns, expected
-        await gather(base.source, original.matrix, *wanted)
+        await original.gather_as(base.source, copy, places, expected)
         rows = copy.rows[places]
         fetched = await _Rows.fetch(model.source, matrix, int(rows[0]), int(rows[-1]) + 1)
         for part in _runs(rows, np.arange(len(rows)), step):
