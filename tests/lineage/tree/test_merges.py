@@ -150,3 +150,10 @@ def test_the_tree_has_each_merge_below_its_parents():
     }
     assert {(e.parent, e.child, e.method, e.weight is None) for e in tree if e.method} == expected
     assert not any(edge.parent in MERGES for edge in tree if edge.child in PLAIN)
+
+
+def test_a_splice_of_trained_layers_is_not_taken_for_training():
+    upper = {name: models()["b"][name] for block in BLOCKS[3:] for name in block}
+    given = {each: fingerprint(each) for each in ("root", "a", "b", "c")}
+    merge = decompose("splice", fingerprint_arrays(models()["a"] | upper), given)
+    assert (sorted(merge.parents), merge.method) == (["a", "b"], None)

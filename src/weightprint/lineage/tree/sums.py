@@ -115,7 +115,9 @@ def _leaves_training(shared: dict[str, list[Lines]], weights: dict[str, Doubles]
     for matrix in islice(weights, SCREENED_MATRICES):
         *parents, model = shared[matrix]
         cells = np.tensordot(weights[matrix], [each.sketches for each in parents], 1)
-        left.append(structure(bin_products(cells - model.sketches)))
+        # A matrix that was taken whole leaves only a trace of the fit's own error.
+        is_copy = any(np.array_equal(each.hashes, model.hashes) for each in parents)
+        left.append(np.zeros(()) if is_copy else structure(bin_products(cells - model.sketches)))
         whole.append(structure(bin_products(offsets_of(shared[matrix])[0])))
     scale = Estimate.median(whole)
     return scale.exceeds(0) and Estimate.median(left).exceeds(th.WHITE * scale.value)
