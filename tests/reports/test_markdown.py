@@ -93,3 +93,37 @@ def test_a_catalogue_of_1000_lists_every_model_and_stays_small():
 def test_a_bushy_family_is_drawn_only_as_far_as_can_be_read():
     assert "Not drawn: 18 more distant relatives." in catalogue_markdown(crowd(25, 25), "store")
     assert "Not drawn" not in catalogue_markdown(crowd(25, 25, children=1), "store")
+
+
+def test_the_catalogue_gives_no_all_clear_that_was_not_measured():
+    unsure = Pair(a="x", b="y", verdict="inconclusive", evidence=("Only the norms agree.",))
+    lineage = Lineage(models=(model("x"), model("y")), pairs=(unsure,), tree=())
+    text = catalogue_markdown(lineage, "store")
+    assert "| x | y | Only the norms agree. |" in text
+    assert ("No relative found" in text, "No claim is doubtful" in text) == (False, True)
+
+    damaged = (Unread(name="x", reason="A part is lost.", damaged=True),)
+    text = catalogue_markdown(replace(lineage, unread=damaged), "store")
+    assert "the claims of 1 model were not judged" in text
+    assert "No claim is doubtful" not in text
+
+
+def test_a_line_to_a_folded_run_says_which_checkpoint_was_measured():
+    chain = crowd(4, 4, children=1)
+    base, one, two, last = chain.models
+    run = replace(one, run="run", step=10), replace(two, run="run", step=20)
+    text = catalogue_markdown(replace(chain, models=(base, *run, last)), "store")
+    assert sorted(re.findall(r'(\w+ step \d+)"\|', text)) == ["from step 20", "to step 10"]
+
+
+def test_a_report_names_licences_and_what_was_imported():
+    lineage = crowd(2, 2)
+    base, child = lineage.models
+    assert "Licences" not in pair_markdown(lineage.pairs[0], lineage)
+
+    base = replace(base, license="cc-by-nc-4.0", imported=True)
+    lineage = replace(lineage, models=(base, child := replace(child, license="mit")))
+    (pair,) = lineage.pairs
+    for text in (pair_markdown(pair, lineage), index_markdown(child, [pair], lineage, pair)):
+        assert f"| {child.name} | mit | cc-by-nc-4.0 ({base.name}) |" in text
+        assert f"{base.name} was imported from a pack" in text

@@ -26,6 +26,8 @@ class FamilyLink:
     basis: Basis = "measured"
     method: MergeMethod | None = None
     operations: tuple[Operation, ...] = ()
+    steps: str = ""
+    """Which checkpoints it joins, where an end stands for a whole training run."""
 
     @property
     def start_side(self) -> Side:

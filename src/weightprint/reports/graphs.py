@@ -11,6 +11,8 @@ from weightprint.reports.families import Family
 from weightprint.reports.wording import printable
 
 MERMAID_LINES = {"direct": "-->", "indirect": "-.->", "undirected": "-.-"}
+# The colour shows on a light page and on a dark one.
+MERMAID_MARK = "stroke:#d97706,stroke-width:5px"
 DOT_LINES = {"direct": "", "indirect": ", style=dashed", "undirected": ", style=dotted, dir=none"}
 # Mermaid reads labels as Markdown and HTML. Punctuation is harmless only inside a word.
 MERMAID_MARKUP = re.compile(r"[^\w ,./-]|^[\W_]|(?<![^\W_])[._-]|[._-](?![^\W_])|(?<=www)\.")
@@ -26,13 +28,13 @@ def mermaid(families: Sequence[Family], highlight: str | None = None) -> str:
     lines = [f"flowchart {_direction(families)}"]
     lines += [f"    {node}[{_mermaid_label(text)}]" for node, text in _nodes(families, ids)]
     lines += [
-        f"    {ids[link.start]} {MERMAID_LINES[link.style]}|{_mermaid_label(link.label)}| "
-        f"{ids[link.end]}"
+        f"    {ids[link.start]} {MERMAID_LINES[link.style]}|"
+        f"{_mermaid_label(link.label + link.steps)}| {ids[link.end]}"
         for family in families
         for link in family.links
     ]
     if highlight in ids:
-        lines.append(f"    style {ids[highlight]} stroke-width:3px")
+        lines.append(f"    style {ids[highlight]} {MERMAID_MARK}")
     return "\n".join(lines) + "\n"
 
 

@@ -9,6 +9,7 @@ from weightprint.reports import wording
 from weightprint.reports.drift_grid import drift_grid
 from weightprint.reports.families import Family, around, families, worst_first
 from weightprint.reports.graphs import FEW_NODES, mermaid
+from weightprint.reports.licenses import UNDECLARED, license_trails
 from weightprint.reports.operations import label
 from weightprint.reports.verdicts import relatives_sentence
 from weightprint.reports.wording import cosine, counted, figure
@@ -29,9 +30,10 @@ TERMS = (
     "beside the size of A's weights. Both are estimated from the fingerprints."
 )
 KEY = (
-    "A solid arrow leads from a parent to its child. With a dashed one, a model that is not "
-    "catalogued may stand between them. A line with no arrow joins relatives whose order is not "
-    "known. Drift is the estimated size of the change, beside the size of the weights."
+    "A solid arrow leads from a parent to its child. A dashed one leads from an ancestor, or a "
+    "close relative of it. A line with no arrow joins relatives whose order is not known. Where a "
+    "label says only declared, a claim says so, and the weights allow it but do not show it. Drift "
+    "is the estimated size of the change, beside the size of the weights."
 )
 
 
@@ -58,10 +60,12 @@ def pair_markdown(pair: Pair, lineage: Lineage | None = None) -> str:
     return blocks(
         f"# {wording.verdict_label(pair).capitalize()}",
         escape(wording.verdict_sentence(pair)),
+        _imported(lineage.models, pair.a, pair.b),
         _pairs_table([pair]),
         TERMS if pair.similarity is not None else "",
         section("Claimed against measured", claims_table(claims)),
         section("Family", _family_graph(lineage, pair.b, pair.a)),
+        section("Licences", _licences(lineage, pair.a, pair.b)),
         _pair_detail(pair),
     )
 
@@ -79,10 +83,12 @@ def index_markdown(
     return blocks(
         f"# {escape(wording.marked(model))}",
         escape(wording.verdict_sentence(nearest)) if nearest else "",
+        _imported(lineage.models, model.name, *((nearest.a, nearest.b) if nearest else ())),
         table(["id", "version", "shards", "tensors", "parameters", "bytes read"], [facts]),
         section("Warnings", bullets(model.warnings)),
         section("Claimed against measured", claims_table(claims)),
         section("Family", _family_graph(lineage, model.name)),
+        section("Licences", _licences(lineage, model.name)),
         section("Relatives", *((_pairs_table(closest), TERMS) if closest else (none,))),
         _pair_detail(nearest) if nearest else "",
         section("Skipped tensors", table(["tensor", "reason"], skipped)),
@@ -120,6 +126,20 @@ def _fits(family: Family) -> bool:
             depths[link.end] = max(depths[link.end], depths[link.start] + 1)
     sizes = Counter(depths.values())
     return len(sizes) <= 2 or max(sizes.values()) <= FEW_NODES
+
+
+def _imported(models: Iterable[Model], *names: str) -> str:
+    unseen = (model for model in models if model.imported and model.name in names)
+    return escape(" ".join(f"{model.name} was {wording.IMPORTED}." for model in unseen))
+
+
+def _licences(lineage: Lineage, *names: str) -> str:
+    """Nothing if neither these models nor their ancestors declare one."""
+    trails = {name: trail for name, trail in license_trails(lineage).items() if name in names}
+    if not any(trail.own or trail.difference for trail in trails.values()):
+        return ""
+    rows = ((name, trail.own or UNDECLARED, trail.difference) for name, trail in trails.items())
+    return table(["model", "declares", "other licences among its ancestors"], rows)
 
 
 def _pairs_table(pairs: Iterable[Pair]) -> str:

@@ -34,13 +34,20 @@ def catalogue_markdown(lineage: Lineage, store: str) -> str:
     found = families(lineage)
     related = [family for family in found if family.links]
     unread = {each.name: each.reason for each in lineage.unread}
-    alone = [models[n] for f in found if not f.links for n in f.members if n not in unread]
+    unsure = [pair for pair in lineage.pairs if pair.verdict == "inconclusive"]
+    unsettled = {*unread, *(name for pair in unsure for name in (pair.a, pair.b))}
+    alone = [models[n] for f in found if not f.links for n in f.members if n not in unsettled]
+    damaged = sum(each.damaged for each in lineage.unread)
     doubts = in_doubt(lineage.claims)
     others = [claim for claim in lineage.claims if claim.status in ("confirmed", "unchecked")]
     size = f"{counted(len(models), 'model')} and {counted(len(related), 'family', 'families')}"
     return blocks(
         "# Catalogue",
-        f"**{doubts_sentence(doubts)}**" if doubts else "No claim is doubtful or contradicted.",
+        f"**{doubts_sentence(doubts)}**" if doubts else "",
+        f"**The store is damaged, so the claims of {counted(damaged, 'model')} were not judged.**"
+        if damaged
+        else "",
+        "" if doubts or damaged else "No claim is doubtful or contradicted.",
         escape(f"{size} in {store}. This page is rewritten as the catalogue changes."),
         section("Claims in doubt", claims_table(doubts, MOST_LISTED)),
         section(wording.UNREAD, table(["model", "why"], unread.items(), MOST_LISTED)),
@@ -50,6 +57,14 @@ def catalogue_markdown(lineage: Lineage, store: str) -> str:
             *(
                 _family(family, models, lineage, is_drawn=place < MOST_GRAPHS)
                 for place, family in enumerate(related)
+            ),
+        ),
+        section(
+            "Inconclusive pairs",
+            table(
+                ["model", "against", "why"],
+                ((pair.a, pair.b, " ".join(pair.evidence)) for pair in unsure),
+                MOST_LISTED,
             ),
         ),
         section(
@@ -70,7 +85,7 @@ def _family(family: Family, models: Mapping[str, Model], lineage: Lineage, is_dr
 
     def row(name: str) -> tuple[str, ...]:
         model, origins = models[name], [link.described for link in ends.get(name, ())]
-        step = f" (step {model.step})" if model.step else ""
+        step = f" (step {model.step})" if model.step is not None else ""
         origin = "; ".join(origins) or "no known parent"
         return wording.marked(model) + step, origin, model.license or ""
 
@@ -114,5 +129,7 @@ def _folded(family: Family, models: Mapping[str, Model]) -> Family:
     links: dict[tuple[str, str], FamilyLink] = {}
     for link in family.links:
         if (start := node[link.start]) != (end := node[link.end]):
-            links.setdefault((start, end), replace(link, start=start, end=end))
+            ends = ("from", link.start), ("to", link.end)
+            steps = "".join(f", {way} step {models[n].step}" for way, n in ends if node[n] != n)
+            links.setdefault((start, end), replace(link, start=start, end=end, steps=steps))
     return replace(family, members=tuple(dict.fromkeys(node.values())), links=tuple(links.values()))

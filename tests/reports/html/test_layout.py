@@ -105,3 +105,11 @@ def test_a_copy_stands_just_below_its_original():
     nodes = draw(family).nodes
     assert nodes["copy"].x == nodes[original].x
     assert 0 < nodes["copy"].y - nodes[original].y < 2 * HEIGHT
+
+
+def test_a_relative_stands_beside_a_model_that_a_longer_path_moved():
+    ends = [("base", "merged"), ("base", "tune"), ("tune", "merged")]
+    links = [FamilyLink(start, end, "direct", None) for start, end in ends]
+    links.append(FamilyLink("merged", "peer", "undirected", None))
+    nodes = draw(Family(("base", "merged", "peer", "tune"), tuple(links))).nodes
+    assert nodes["peer"].x == nodes["merged"].x

@@ -119,14 +119,17 @@ def _spanning_tree(arcs: Sequence[Arc], root: int) -> list[Step]:
 
 def _columns(arcs: Sequence[Arc], root: int) -> list[int]:
     """Neighbours stand one column apart, unless a longer path also joins them."""
-    columns = {root: 0}
-    for step in _spanning_tree(arcs, root):
-        columns[step.end] = columns[step.start] + step.sign
-    before: dict[int, list[int]] = {vertex: [] for vertex in columns}
+    steps, columns = _spanning_tree(arcs, root), {root: 0}
+    before: dict[int, list[int]] = {vertex: [] for vertex in (root, *(s.end for s in steps))}
     for start, end in arcs:
         before[end].append(start)
-    for vertex in TopologicalSorter(before).static_order():
-        columns[vertex] = max([columns[vertex], *(columns[start] + 1 for start in before[vertex])])
+    order = list(TopologicalSorter(before).static_order())
+    for _ in range(2):  # What hangs on a vertex follows it, if a longer path moved it.
+        for step in steps:
+            beside = columns[step.start] + step.sign
+            columns[step.end] = max(beside, columns.get(step.end, beside))
+        for vertex in order:
+            columns[vertex] = max([columns[vertex], *(columns[u] + 1 for u in before[vertex])])
     first = min(columns.values())
     return [columns[vertex] - first for vertex in sorted(columns)]
 
