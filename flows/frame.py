@@ -8,7 +8,7 @@ import httpx
 from prefect import get_run_logger
 
 from weightprint.blocks import SourceCredentials, WeightprintStore
-from weightprint.errors import WeightprintError
+from weightprint.errors import DamagedStoreError, WeightprintError
 from weightprint.flows.parameters import load_blocks
 from weightprint.reports.wording import printable
 from weightprint.tasks.catalogue import (
@@ -30,23 +30,27 @@ class Run:
 
 
 @asynccontextmanager
-async def framed(store: str, credentials: str) -> AsyncIterator[Run]:
-    """Load the blocks. Afterwards update the catalogue's artifact, and log the verdict."""
+async def framed(store: str, credentials: str, *, anew: bool = False) -> AsyncIterator[Run]:
+    """Load the blocks. Afterwards update the catalogue's artifact, and log the verdict.
+
+    Args:
+        anew: As for `refresh_catalogue`.
+    """
     with advising_the_form():
         run = Run(*await load_blocks(store, credentials))
         try:
             with ExitStack() as stack:
                 stack.callback(IS_PUT_OFF.reset, IS_PUT_OFF.set(True))
                 yield run
-        except WeightprintError:  # It may have indexed models before it failed.
-            await _lead_to_catalogue(run)
+        except WeightprintError as error:  # It may have indexed models before it failed.
+            await _lead_to_catalogue(run, anew=isinstance(error, DamagedStoreError) or anew)
             raise
-    await _lead_to_catalogue(run)
+    await _lead_to_catalogue(run, anew=anew)
     get_run_logger().info("%s", printable(run.verdict))
 
 
-async def _lead_to_catalogue(run: Run) -> None:
+async def _lead_to_catalogue(run: Run, *, anew: bool) -> None:
     with suppress(WeightprintError, httpx.HTTPError):  # The run has told of either already.
-        await update_catalogue(store := open_store(run.store))
+        await update_catalogue(store := open_store(run.store), anew=anew)
         if address := dashboard_address(await catalogue_page(store)):
             get_run_logger().info("The whole catalogue: %s", address)

@@ -9,7 +9,7 @@ from prefect.runtime import flow_run
 from weightprint.errors import UsageError, first_few
 from weightprint.flows.frame import Run, framed
 from weightprint.flows.parameters import Text, Texts, load_blocks, require_filled
-from weightprint.flows.requests import by_name_or_source, handed_over, handing_over
+from weightprint.flows.requests import by_source_or_name, handed_over, handing_over
 from weightprint.pipeline.index.packs import each_member
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.unread import unread_among
@@ -62,7 +62,7 @@ async def index_model(
 
     Args:
         model: A Hub id such as HuggingFaceTB/SmolLM2-135M, a file, a folder or a URL; or
-            a name in the catalogue, to index its source again.
+            else a name in the catalogue, to index its source again.
             Prefect stores what you type here, so do not give a signed URL.
         name: The model's name in the catalogue. By default its Hub id, folder or file name.
         include: Read only the tensors that match these globs. If the model is catalogued, this
@@ -98,11 +98,11 @@ async def index_model(
         base=base or None,
         member=member or None,
     )
-    async with framed(store, credentials) as run:
+    async with framed(store, credentials, anew=force) as run:
         opened = open_store(run.store)
         if (request := handed_over()) is None:
             require_filled(model=model)
-            request = await run_sync(by_name_or_source, opened, typed)
+            request = await by_source_or_name(opened, typed, reveal(run.credentials))
         members = await each_member(opened, request, reveal(run.credentials))
         if len(members) <= 1:
             declared = [await catalogued(parent, runner, store, credentials) for parent in parents]

@@ -12,32 +12,31 @@ from prefect import get_client
 from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterId
 
 from weightprint.flows.parameters import load_blocks
-from weightprint.sources.spec import public_form
-from weightprint.tasks.catalogue import catalogue_state, refresh_catalogue
+from weightprint.tasks.catalogue import reason_for, refresh_catalogue
 from weightprint.tasks.policy import open_store
 
 log = logging.getLogger(__name__)
 
 LOOK_SECONDS = 10
+# It shares its process with the server, which a large store that keeps changing must not slow.
+REST_RATIO = 4
 
 
 async def keep_catalogues_current(deployments: Collection[UUID]) -> NoReturn:
     """Those of the stores that these deployments use. Others may be on another machine."""
-    shown: dict[str, str] = {}
     told: dict[str, str] = {}
     while True:
+        start = anyio.current_time()
         for block in await _store_blocks(deployments):
             try:
-                store = open_store((await load_blocks(block, None))[0])
-                state = await run_sync(catalogue_state, store, abandon_on_cancel=True)
-                if shown.get(store.database.label) != state:
-                    shown[store.database.label] = await refresh_catalogue(store)
+                saved, _ = await load_blocks(block, None)
+                await refresh_catalogue(await run_sync(open_store, saved, abandon_on_cancel=True))
                 told.pop(block, None)
             except Exception as error:  # One bad store must stop neither the others nor `serve`.
-                if told.get(block) != (reason := public_form(str(error))):
+                if told.get(block) != (reason := reason_for(error)):
                     log.warning("A catalogue's artifact was not updated: %s", reason)
                 told[block] = reason
-        await anyio.sleep(LOOK_SECONDS)
+        await anyio.sleep(max(LOOK_SECONDS, REST_RATIO * (anyio.current_time() - start)))
 
 
 async def _store_blocks(deployments: Collection[UUID]) -> set[str]:

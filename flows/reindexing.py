@@ -38,7 +38,7 @@ async def reindex_catalog(
     async def index(request: IndexRequest) -> Model:
         return (await run_request(request, runner, store, credentials)).models[0]
 
-    async with framed(store, credentials) as run:
+    async with framed(store, credentials, anew=True) as run:
         where, secrets = run.store, run.credentials
         sources = await list_sources(watch, force, store=where, credentials=secrets)
         outcomes = await recheck_sources(sources, index, store=where, credentials=secrets)

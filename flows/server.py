@@ -1,5 +1,6 @@
 """The Prefect API that a command talks to: the user's own, or one started on loopback."""
 
+import logging
 import socket
 import threading
 import time
@@ -12,6 +13,8 @@ from prefect.settings import get_current_settings, temporary_settings
 
 from weightprint.errors import UsageError
 from weightprint.sources.spec import public_form
+
+log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 # Open dashboard tabs hold web sockets, which would otherwise keep the server from stopping.
@@ -47,9 +50,12 @@ def prefect_server(port: int) -> Iterator[None]:
         import uvicorn
         from prefect.server.api.server import create_app
 
-        from weightprint.flows.database import writers_take_turns
-
-        stack.enter_context(writers_take_turns())
+        try:
+            from weightprint.flows.database import writers_take_turns
+        except ImportError:  # It builds on names that a later Prefect is free to drop.
+            log.warning("With this version of Prefect, a busy server may refuse to submit a run.")
+        else:
+            stack.enter_context(writers_take_turns())
         server = uvicorn.Server(
             uvicorn.Config(
                 create_app(final=True),

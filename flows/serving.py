@@ -66,7 +66,7 @@ async def _run(deployments: Sequence[RunnerDeployment], parameters: dict[str, st
 
 
 async def _greeting(deployments: Sequence[RunnerDeployment]) -> str:
-    """What is in force, which an earlier start or the dashboard may have set."""
+    """What is in force, which the dashboard may have set."""
     async with get_client() as client:
         saved = {
             d.flow_name: await client.read_deployment_by_name(d.full_name) for d in deployments

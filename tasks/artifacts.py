@@ -1,7 +1,9 @@
 """What a run shows in the dashboard."""
 
 from collections.abc import Sequence
+from dataclasses import fields
 from datetime import UTC, datetime
+from typing import Any
 
 from anyio.to_thread import run_sync
 from prefect import get_run_logger
@@ -16,7 +18,8 @@ from weightprint.reports.verdicts import claim_sentence, indexed_sentence
 from weightprint.reports.wording import printable
 from weightprint.results import Lineage, Model, Pair
 from weightprint.store.store import Store
-from weightprint.tasks.catalogue import catalogue_page, described, update_catalogue
+from weightprint.tasks.catalogue import catalogue_page, update_catalogue
+from weightprint.tasks.histories import described, store_in_key
 from weightprint.tasks.naming import artifact_key
 from weightprint.tasks.policy import open_store, step
 
@@ -30,7 +33,7 @@ async def publish(store: Store, markdown: str, kind: str, *names: str) -> None:
     lead, _, rest = markdown.partition("\n\n")
     await acreate_markdown_artifact(
         f"{lead}\n\n{dated}\n\n{rest}",
-        key=artifact_key(kind, *names, store=store.database.label),
+        key=artifact_key(kind, *names, store=await store_in_key(store, kind, *names)),
         description=described(store),
     )
 
@@ -60,14 +63,8 @@ async def publish_summary(
 async def publish_pair(pair: Pair, *, store: WeightprintStore | None = None) -> None:
     """Publish the report of a pair, with the family around it."""
     opened = open_store(store)
-
-    def write() -> str:
-        # An older version is in no tree.
-        current = [name for name in (pair.b, pair.a) if opened.version(name).current]
-        lineage = get_lineage(opened, current[0], every_pair=False) if current else None
-        return pair_markdown(pair, lineage)
-
-    await publish(opened, await run_sync(write), "compare", pair.a, pair.b)
+    markdown = await run_sync(lambda: pair_markdown(pair, _around(opened, pair)))
+    await publish(opened, markdown, "compare", pair.a, pair.b)
 
 
 @step()
@@ -85,6 +82,26 @@ async def publish_outcomes(
         log.warning("%s", printable(f"{claim_sentence(claim)} {claim.reason}"))
     await publish(opened, outcomes_markdown(outcomes, claims), "reindex-catalog")
     return outcomes_sentence(outcomes, claims)
+
+
+def _around(store: Store, pair: Pair) -> Lineage:
+    """The family of both models, or of each: either may claim the other."""
+    known = Lineage(models=(), pairs=(), tree=())
+    for version in map(store.version, (pair.b, pair.a)):
+        # An older version is in no tree.
+        if version.current and not (pair.verdict == "related" and known.models):
+            more = get_lineage(store, version.label, every_pair=False)
+            known = Lineage(
+                **{
+                    f.name: _union(getattr(known, f.name), getattr(more, f.name))
+                    for f in fields(more)
+                }
+            )
+    return known
+
+
+def _union(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (*first, *(each for each in second if each not in first))
 
 
 def _nearest(name: str, pairs: Sequence[Pair], lineage: Lineage) -> str | None:

@@ -2,8 +2,8 @@
 
 import hashlib
 from contextvars import ContextVar
+from importlib.metadata import version
 
-import httpx
 import prefect
 from anyio.to_thread import run_sync
 from prefect import get_client, get_run_logger
@@ -12,25 +12,23 @@ from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterKey
 from prefect.client.schemas.objects import Artifact
 from prefect.settings import get_current_settings
 
-from weightprint.errors import WeightprintError
+from weightprint.lineage import LINEAGE_VERSION
 from weightprint.pipeline.lineage import get_lineage
 from weightprint.reports.markdown import escape
 from weightprint.reports.markdown_catalogue import catalogue_markdown
 from weightprint.reports.wording import printable
 from weightprint.sources.spec import public_form
 from weightprint.store.store import Store
+from weightprint.tasks.histories import described
 from weightprint.tasks.naming import artifact_key
 
 # A run that is overtaken this often leaves the artifact to those that overtook it.
 MOST_REWRITES = 3
 UNWRITTEN = "# Catalogue\n\nThis page is written when the store's first run ends."
+OUT_OF_DATE = "**This page could not be updated, so it may be out of date.**"
 
 IS_PUT_OFF = ContextVar("is_put_off", default=False)
 """Whether an outer flow will update it at its end: once, however many models it indexes."""
-
-
-def described(store: Store) -> str:
-    return f"Store: {escape(store.database.label)}"
 
 
 async def catalogue_page(store: Store) -> str:
@@ -49,42 +47,65 @@ def dashboard_address(page: str) -> str | None:
     return f"{root.removesuffix('/v2')}/v2/{page}" if has_two else f"{root}/{page}"
 
 
-async def update_catalogue(store: Store) -> None:
+async def update_catalogue(store: Store, *, anew: bool = False) -> None:
     """In a run. What the run found still stands if this fails."""
     if IS_PUT_OFF.get():
         return
     try:
-        await refresh_catalogue(store)
-    except (WeightprintError, httpx.HTTPError) as error:
-        reason = printable(public_form(str(error)))
-        get_run_logger().warning("The catalogue's artifact was not updated: %s", reason)
+        await refresh_catalogue(store, anew=anew)
+    except Exception as error:  # Any other family of the store can be the cause.
+        get_run_logger().warning("The catalogue's artifact was not updated: %s", reason_for(error))
+
+
+def reason_for(error: Exception) -> str:
+    return printable(public_form(str(error) or type(error).__name__))
 
 
 def catalogue_state(store: Store) -> str:
-    """A digest of what the artifact is made from. It reads no fingerprint."""
+    """A digest of what the artifact is made from, and by. It reads no fingerprint."""
     survey = store.catalogue.survey()
-    explained = sorted(store.explanations.among(survey.versions).items())
-    state = survey.versions, sorted(survey.damaged), store.declarations.all().intact(), explained
+    state = (
+        version("prefect-weightprint"),
+        LINEAGE_VERSION,
+        survey.versions,
+        sorted(survey.damaged),
+        store.catalogue.entries(),
+        store.declarations.all().intact(),
+        sorted(store.explanations.among(survey.versions).items()),
+    )
     return hashlib.sha256(ascii(state).encode()).hexdigest()
 
 
-async def refresh_catalogue(store: Store) -> str:
-    """Rewrite the artifact, and return the state that it shows.
+async def refresh_catalogue(store: Store, *, anew: bool = False) -> None:
+    """Rewrite the artifact, unless it shows the store as it is. If that fails, say so on it.
 
-    Of two runs that overlap, the one that read first may write last. It then sees that the state
-    has moved on, and writes again.
+    Args:
+        anew: Rewrite it in any case. The state tells neither of damaged fingerprint files nor of
+            pairs that were judged again.
     """
-    now = await run_sync(catalogue_state, store)
+    artifacts = await _artifacts(store)
+    shown = set() if anew else {(each.metadata_ or {}).get("state") for each in artifacts}
+    try:
+        await _rewrite(store, shown)
+    except Exception as error:
+        old = str(artifacts[0].data)
+        old = old.partition("\n\n")[2] if old.startswith(OUT_OF_DATE) else old
+        await _write(store, f"{OUT_OF_DATE} {escape(reason_for(error))}\n\n{old}", state="")
+        raise
+
+
+async def _rewrite(store: Store, shown: set[str | None]) -> None:
+    """Of two runs that overlap, the one that read first may write last. It then sees that the
+    state has moved on, and writes again."""
     for _ in range(MOST_REWRITES):
-        shown = now
-        markdown = await run_sync(
-            lambda: catalogue_markdown(get_lineage(store), store.database.label),
-            abandon_on_cancel=True,
-        )
-        await _write(store, markdown)
-        if (now := await run_sync(catalogue_state, store)) == shown:
-            break
-    return shown
+        if shown == {state := await run_sync(catalogue_state, store, abandon_on_cancel=True)}:
+            return
+        lineage = await run_sync(get_lineage, store, abandon_on_cancel=True)
+        markdown = await run_sync(catalogue_markdown, lineage, store.database.label)
+        # A repair of the fingerprint files does not change the state.
+        is_damaged = any(each.damaged for each in lineage.unread)
+        await _write(store, markdown, "" if is_damaged else state)
+        shown = {state}
 
 
 async def _artifacts(store: Store) -> list[Artifact]:
@@ -98,14 +119,14 @@ async def _artifacts(store: Store) -> list[Artifact]:
         return found or [await client.create_artifact(first)]
 
 
-async def _write(store: Store, markdown: str) -> None:
+async def _write(store: Store, markdown: str, state: str) -> None:
     async with get_client() as client:
         for artifact in await _artifacts(store):
-            if artifact.data != markdown:
+            if (artifact.data, artifact.metadata_) != (markdown, {"state": state}):
                 # `update_artifact` would also send the whole text as an event.
                 await client.request(
                     "PATCH",
                     "/artifacts/{id}",
                     path_params={"id": f"{artifact.id}"},
-                    json={"data": markdown},
+                    json={"data": markdown, "metadata_": {"state": state}},
                 )

@@ -17,9 +17,14 @@ def run_name(*texts: str) -> str:
 
 
 def artifact_key(kind: str, *names: str, store: str = "") -> str:
-    """The same for every run on these models of a store: the dashboard shows them as a history."""
+    """The same for every run on these models of a store: the dashboard shows them as a history.
+
+    Without a store it is the plain key, which users' programs rely on.
+    """
+    if not store and not names:
+        return kind
     words = re.findall(r"[a-z0-9]+", " ".join(names).lower()[-LONGEST:])
-    return "-".join([kind, *words, _suffix(store, *names)])
+    return "-".join([kind, *words, _suffix(store, *names) if store else _suffix(*names)])
 
 
 def asset_key(kind: str, name: str) -> str:

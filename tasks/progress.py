@@ -13,6 +13,7 @@ from rich.filesize import decimal
 
 from weightprint.pipeline.index.types import ModelPlan
 from weightprint.store.store import Store
+from weightprint.tasks.histories import store_in_key
 from weightprint.tasks.naming import artifact_key
 
 # About as often as the dashboard asks.
@@ -45,7 +46,7 @@ class BytesDone:
 async def published_progress(plan: ModelPlan, store: Store) -> AsyncIterator[BytesDone]:
     """Keep an artifact up to date with the progress that the block makes."""
     progress = BytesDone(plan)
-    key = artifact_key("progress", plan.name, store=store.database.label)
+    key = artifact_key("progress", plan.name, store=await store_in_key(store, "index", plan.name))
     artifact = await acreate_progress_artifact(0, key=key, description=str(progress))
     # Not in a task group, which would wrap the block's error in an exception group.
     following = asyncio.create_task(_follow(artifact, progress))

@@ -1,11 +1,11 @@
 import json
-import os
 import re
 import shutil
 from pathlib import Path
 
 import httpx
 import pytest
+from prefect.settings import temporary_settings
 
 import weightprint
 from tests.support.models import llama, save, tuned
@@ -67,13 +67,12 @@ def test_sigterm_ends_the_command_with_no_traceback(service, tmp_path):
     assert "Traceback" not in log.read_text()
 
 
-def test_an_api_that_does_not_answer_is_a_clear_error(tmp_path):
-    environment = os.environ | {"PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api"}
+def test_an_api_that_does_not_answer_is_a_clear_error(tmp_path, capsys):
+    with temporary_settings({"api.url": f"http://127.0.0.1:{free_port()}/api"}):
+        assert run(["index", str(tmp_path), "--prefect"]) == 2
 
-    done = run_command(WEIGHTPRINT, "index", tmp_path, "--prefect", env=environment)
-
-    assert done.returncode == 2
-    assert re.fullmatch(r"Error: The Prefect API at \S+ does not answer.*\n", done.stderr)
+    error = capsys.readouterr().err
+    assert re.fullmatch(r"Error: The Prefect API at \S+ does not answer.*\n", error)
 
 
 def test_each_model_of_a_pack_is_imported(api, tmp_path):

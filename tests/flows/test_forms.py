@@ -3,14 +3,19 @@
 import asyncio
 
 import pytest
+from prefect.logging import disable_run_logger
 
 import weightprint
 from tests.support.models import llama, save, tuned
+from tests.support.servers import HubServer
 from weightprint.blocks import WeightprintStore
 from weightprint.errors import UsageError
 from weightprint.flows import index_model
 from weightprint.flows.indexing import run_request
+from weightprint.flows.requests import by_source_or_name
+from weightprint.store.store import Store
 from weightprint.tasks import IndexRequest
+from weightprint.tasks.naming import artifact_key
 
 pytestmark = pytest.mark.server
 
@@ -30,6 +35,26 @@ def test_a_catalogued_name_with_spaces_around_it_reads_its_source_again(api, tmp
     assert (again.name, again.id, again.bytes_read > 0) == ("by-name", before.id, True)
     with pytest.raises(UsageError, match="`model` is blank"):
         index(" \n")
+
+
+def test_a_source_comes_before_a_catalogued_name(tmp_path, monkeypatch):
+    for name in ("out", "org/published", "run/checkpoint-1"):
+        weightprint.index(save(tmp_path / "kept" / name, SMALL), name=name)
+    monkeypatch.chdir(save(tmp_path / "out", SMALL).parent)
+
+    def source(model, **options):
+        with disable_run_logger():
+            request = IndexRequest(model, **options)
+            return asyncio.run(by_source_or_name(Store.open(), request, None)).source
+
+    with HubServer(tmp_path / "hub") as hub:
+        hub.publish("org/published", tmp_path / "out")
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        assert source("out", name="second") == "out"
+        assert source("org/published") == "org/published"
+        assert source("run/checkpoint-1") == str(tmp_path / "kept/run/checkpoint-1")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert source("run/checkpoint-1") == str(tmp_path / "kept/run/checkpoint-1")
 
 
 def test_a_path_that_nobody_typed_keeps_its_spaces(api, tmp_path):
@@ -65,7 +90,7 @@ def test_taking_a_name_is_refused_in_the_forms_words_and_then_said(api, tmp_path
 
 def test_each_store_has_one_catalogue_which_runs_update_and_lead_to(api, tmp_path, home):
     WeightprintStore(home=f"{tmp_path / 'second'}\n").save("second")
-    base, tune = save(tmp_path / "base", SMALL), save(tmp_path / "tune", tuned(SMALL))
+    base, tune = save(tmp_path / "in-both", SMALL), save(tmp_path / "tune", tuned(SMALL))
     index(base, store="second")
     index(base)
     (before,) = api.catalogue(home)
@@ -76,7 +101,7 @@ def test_each_store_has_one_catalogue_which_runs_update_and_lead_to(api, tmp_pat
     assert after["id"] == before["id"]
     assert ["| tune |" in each["data"] for each in (before, after, second)] == [False, True, False]
     here, there = (api.artifact(run, "markdown") for run in api.runs_of(base))
-    assert here["key"] != there["key"]
+    assert here["key"] != there["key"] == artifact_key("index", "in-both")
     assert (here["description"], there["description"]) == (
         after["description"],
         second["description"],
@@ -86,4 +111,4 @@ def test_each_store_has_one_catalogue_which_runs_update_and_lead_to(api, tmp_pat
     assert "when it was indexed" in here["data"]
     link, verdict, _ = api.log_of(api.runs_of(tune)[0])[-3:]
     assert link == f"The whole catalogue: {api.dashboard}/v2/{page}"
-    assert verdict.startswith("Indexed tune. tune was trained, merged or edited from base")
+    assert verdict.startswith("Indexed tune. tune was trained, merged or edited from in-both")

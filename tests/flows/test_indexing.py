@@ -216,3 +216,15 @@ def test_compare_keeps_the_version_that_a_name_meant(api, tmp_path):
 
     assert (pair.a, pair.b, pair.kind) == ("model", "model@1", "modified")
     assert asyncio.run(compare_models("model\n", " model@1")) == pair
+
+
+def test_a_pairs_report_has_the_claim_of_the_model_that_is_given_first(api, tmp_path):
+    weightprint.index(save(tmp_path / "named", llama(1, layers=1)))
+    weightprint.index(
+        save(tmp_path / "liar", llama(2, layers=1), card="---\nbase_model: named\n---\n")
+    )
+
+    asyncio.run(compare_models("liar", "named"))
+
+    run = api.runs(flows={"name": {"any_": ["compare-models"]}})[0]
+    assert "| liar | named | contradicted |" in api.artifact(run, "markdown")["data"]

@@ -16,10 +16,15 @@ from tests.support.servers import RangeServer
 from tests.support.service import PATIENCE, PREFECT, eventually, run_command, serving
 from weightprint.blocks import WeightprintStore
 from weightprint.cli import run
+from weightprint.flows import index_model
 from weightprint.flows.deployments import default_deployments
 from weightprint.settings import Settings
 
 pytestmark = pytest.mark.server
+
+# Such a run is accepted like any other, and costs no process.
+FAR_AHEAD = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2200-01-01T00:00:00Z"}}
+LATER = {"parameters": {"model": "/later"}, "state": FAR_AHEAD}
 
 
 def served_models(service):
@@ -45,16 +50,17 @@ def test_eleven_shards_are_read_at_once_and_give_the_id_of_one_file(service, tmp
     assert served_models(service)["eleven"].id == single.id
 
 
-def test_a_deployment_takes_one_glob_or_a_list(service, tmp_path):
+def test_a_deployment_takes_one_glob_or_a_list(api, tmp_path):
     tensors = llama(13)
     folder = save(tmp_path / "filtered", tensors)
 
-    service.start_run(
-        "index-model/default", model=str(folder), include="*mlp*", exclude=["*up_proj*", ""]
-    )
+    typed = {"model": str(folder), "include": "*mlp*", "exclude": ["*up_proj*", ""]}
+    path = f"deployments/{api.deployment('index-model/default')['id']}/create_flow_run"
 
-    service.completed(lambda: service.runs_of(folder))
-    model = served_models(service)["filtered"]
+    accepted = api.request("POST", path, {"parameters": typed, "state": FAR_AHEAD})
+    api.request("DELETE", f"flow_runs/{accepted['id']}")
+
+    (model,) = asyncio.run(index_model(**accepted["parameters"])).models
     assert model.tensors == sum("mlp" in name and "up_proj" not in name for name in tensors)
     assert not model.warnings
 
@@ -96,11 +102,6 @@ def test_the_recheck_is_nightly_and_a_schedule_fires_it(api, home, tmp_path):
     assert [model.name for model in weightprint.list_models()] == ["watched"]
 
 
-# Such a run is accepted like any other, and costs no process.
-FAR_AHEAD = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2200-01-01T00:00:00Z"}}
-LATER = {"parameters": {"model": "/later"}, "state": FAR_AHEAD}
-
-
 def test_runs_that_are_submitted_while_another_indexes_are_all_accepted(api, tmp_path):
     busy = save(tmp_path / "busy", llama(layers=1), shards=2)
 
@@ -134,7 +135,9 @@ def test_what_is_saved_on_a_deployment_outlasts_a_restart(api):
         saved = api.deployment("reindex-catalog/lasting")
         return saved, sorted(each["schedule"]["cron"] for each in saved["schedules"])
 
-    path = f"deployments/{start(runner='dask')[0]['id']}"
+    saved, crons = start("0 0 3 1 *", runner="dask", store="first")
+    assert (saved["parameters"], crons) == ({"runner": "dask", "store": "first"}, ["0 0 3 1 *"])
+    path = f"deployments/{saved['id']}"
     edits = {"parameters": {"watch": ["/models"], "store": "mine"}, "tags": ["mine"]}
     api.request("PATCH", path, edits | {"concurrency_limit": 2, "paused": True})
     api.request("POST", f"{path}/schedules", [{"schedule": {"cron": "0 0 1 1 *"}}])
@@ -147,6 +150,9 @@ def test_what_is_saved_on_a_deployment_outlasts_a_restart(api):
     saved, crons = start("0 0 2 1 *", store="", credentials="given")
     assert saved["parameters"] == {"watch": ["/models"], "credentials": "given"}
     assert crons == ["0 0 1 1 *", "0 0 2 1 *"]
+
+    saved, crons = start()
+    assert (saved["parameters"], crons) == (edits["parameters"], ["0 0 1 1 *", "0 3 * * *"])
     api.request("DELETE", path)
 
 

@@ -23,12 +23,12 @@ def test_a_model_that_fails_is_published_and_fails_the_run(api, tmp_path):
     assert [failure["rule"] for failure in payload["failures"]] == ["max_drift"]
 
 
-def test_the_deployment_passes_a_copy(service, tmp_path):
+def test_a_copy_passes(api, tmp_path):
     base, copy = (save(tmp_path / f"gated-{name}", llama(41)) for name in ("base", "copy"))
-    service.start_run("verify-model/default", model=str(copy), base=str(base), expect="identical")
 
-    run = service.completed(lambda: service.runs_of(copy))
+    assert asyncio.run(verify_model(str(copy), str(base), expect="identical")).ok
 
-    assert service.artifact(run, "markdown")["data"].startswith("# OK")
-    payload = service.events("weightprint.verification.passed", "gated-copy")[0]["payload"]
+    (run,) = api.runs_of(copy)
+    assert api.artifact(run, "markdown")["data"].startswith("# OK")
+    payload = api.events("weightprint.verification.passed", "gated-copy")[0]["payload"]
     assert (payload["ok"], payload["kind"]) == (True, "identical")

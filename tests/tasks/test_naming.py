@@ -37,3 +37,9 @@ def test_a_hub_id_stays_as_it_is():
 def test_a_run_name_has_no_signature():
     assert run_name("https://host/m.gguf?sig=secret") == "https://host/m.gguf"
     assert "hush" not in run_name("https://hush:hush@host/m.gguf")
+
+
+def test_the_plain_keys_are_those_of_the_first_release():
+    assert artifact_key("reindex-catalog") == "reindex-catalog"
+    assert artifact_key("index", "sft") == "index-sft-f10423c5e057"
+    assert artifact_key("compare", "liar", "base") == "compare-liar-base-9a38ac51f903"

@@ -23,7 +23,7 @@ def serve(
         int, typer.Option(min=0, max=65535, help="For the server, if PREFECT_API_URL is not set.")
     ] = 4200,
     cron: Annotated[
-        str | None, typer.Option(help="When reindex-catalog runs, in UTC. At first, 0 3 * * *.")
+        str | None, typer.Option(help="When reindex-catalog runs, in UTC. By default, 0 3 * * *.")
     ] = None,
     runner: Annotated[
         str | None, typer.Option(help="local, dask, or a Dask scheduler's address.")
@@ -37,7 +37,7 @@ def serve(
 ) -> None:
     """Start Prefect's server and dashboard, and serve the flows.
 
-    An option that is left out keeps its last value, or the one saved in the dashboard.
+    An option holds for this start. One that is left out is as saved in the dashboard.
     """
     turn_telemetry_off()
     from weightprint.flows import serving
