@@ -194,6 +194,8 @@ EXPECTED_RISES = 20
 
 FORK_MATRICES = 4
 """The spread of fewer changed matrices gives no standard error."""
+PARALLEL_SHARE = 0.5
+"""Of a change, what lies along the lines: 1 if they were scaled, and about 1/length in training."""
 FAR_DRIFT = 0.2
 """Beyond it, long training has reshaped the norms: distilled students give 0.35 to 0.45."""
 SHARED_START = 0.5

@@ -154,6 +154,7 @@ def test_the_tree_has_each_merge_below_its_parents():
 
 def test_a_splice_of_trained_layers_is_not_taken_for_training():
     upper = {name: models()["b"][name] for block in BLOCKS[3:] for name in block}
-    given = {each: fingerprint(each) for each in ("root", "a", "b", "c")}
-    merge = decompose("splice", fingerprint_arrays(models()["a"] | upper), given)
-    assert (sorted(merge.parents), merge.method) == (["a", "b"], None)
+    splice = fingerprint_arrays(models()["a"] | upper)
+    for decoys in ([], ["root"], ["root", "c"], ["same-data"]):
+        merge = decompose("splice", splice, {n: fingerprint(n) for n in ("a", "b", *decoys)})
+        assert (sorted(merge.parents), merge.method) == (["a", "b"], None)

@@ -329,3 +329,23 @@ def test_bands_do_not_change_the_answer(explain, monkeypatch):
     banded = explain(base, other)
     assert said(banded) == said(whole) == "low-rank (rank 8), pruned (2:4)"
     assert [x.row for x in banded.top_rows] == [x.row for x in whole.top_rows]
+
+
+def shrinking(rows):
+    return np.random.default_rng(rows).normal(0.998, 0.004, (rows, 1))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda base: without_directions(base, share=0.3),
+        lambda base: without_directions(base, share=-0.5),
+        lambda base: changed(base, INNER, lambda w: w * shrinking(len(w))),
+    ],
+    ids=["weakened", "amplified", "IA3"],
+)
+def test_compare_takes_no_scaling_for_training(tmp_path, change):
+    pair = weightprint.compare(
+        save(tmp_path / "a", pretrained()), save(tmp_path / "b", change(pretrained()))
+    )
+    assert (pair.kind, pair.upstream, pair.fork) == ("modified", None, None)

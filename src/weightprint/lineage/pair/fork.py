@@ -12,15 +12,18 @@ where λ is the weight decay. Each axis of each matrix gives one regression, and
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from weightprint.fingerprint.model import Lines
 from weightprint.fingerprint.projection import BINS
+from weightprint.grouping import grouped
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.evidence import Training
 from weightprint.lineage.match.links import Link, spread
+from weightprint.lineage.operations.directions import find_removal
 from weightprint.lineage.statistics import Doubles, is_testable, squared
 from weightprint.results import Fork, Side
 
@@ -28,6 +31,7 @@ from .alignment import Alignment
 
 MOST_MATRICES = 256
 MOST_LINES = 1 << 15
+SCALING_SAMPLE = 7
 MEDIAN_CHI_SQUARE = 0.455
 """The median of χ² with one degree of freedom."""
 
@@ -99,10 +103,38 @@ def measure_training(found: Alignment, changes: list[LineChanges], similarity: f
     estimates = [e for each in changes if not _is_quantized(found, each) for e in _regress(each)]
     is_disguised = not {"rescaled", "rotated"}.isdisjoint(found.changes)
     is_enough = len(estimates) >= max(2 * th.FORK_MATRICES, len(changes) / 4)
-    fork = _fork(estimates, drift) if is_enough and not is_disguised else None
+    fork = (
+        _fork(estimates, drift)
+        if is_enough and not (is_disguised or _is_scaling(found, changes))
+        else None
+    )
     # A narrowed model may keep whole lines in its token table alone.
     rough = _fork(estimates, drift) if estimates and found.narrowed and not is_enough else None
     return Training(fork=fork, rough_fork=rough, drift=drift, similarity=similarity)
+
+
+def _is_scaling(found: Alignment, changes: list[LineChanges]) -> bool:
+    """Whether the change scales lines, as IA³ does, or directions, as a partial abliteration does.
+
+    Such a change lies along the weights, so its growth says nothing of who moved.
+    """
+    matrices = list(grouped(changes, lambda lines: lines.link.b.name).values())
+    sample = matrices[:: -(-len(matrices) // SCALING_SAMPLE)]
+    scaled = (
+        any(_parallel_share(lines) > th.PARALLEL_SHARE for lines in axes)
+        or find_removal(found.a, found.b, axes[0].link, 1)
+        for axes in sample
+    )
+    others = (each for each in scaled if not each)
+    return len(list(islice(others, most := len(sample) // 2 + 1))) < most
+
+
+def _parallel_share(lines: LineChanges) -> float:
+    """Of the change, what lies along each line: g²/4n, without one factor for all lines."""
+    held = lines.size > 0
+    growth, size = lines.growth[held], lines.size[held]
+    uneven = growth - size * np.median(growth / size)
+    return float((uneven**2 / (4 * size)).sum() / lines.moved.sum())
 
 
 def _is_quantized(found: Alignment, lines: LineChanges) -> bool:
