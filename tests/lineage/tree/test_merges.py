@@ -71,8 +71,11 @@ def test_the_method_and_the_parents_are_found_among_decoys(name, dtype):
     assert bool(merge.weights) == bool(merge.layers) == (method not in ("ties", "dare"))
 
 
-def test_like_merges_do_not_stand_in_for_the_parents():
-    merge = decomposed("ties", "root", "a", "b", "c", "linear", "ties-sparse", "ties-tuned")
+@pytest.mark.parametrize(
+    "others", [("linear", "ties-sparse", "ties-tuned"), (*MERGES, "ties-tuned")]
+)
+def test_like_merges_do_not_stand_in_for_the_parents(others):
+    merge = decomposed("ties", *PLAIN[:4], *others)
     assert (merge.method, merge.parents) == ("ties", ("root", "a", "b"))
 
 

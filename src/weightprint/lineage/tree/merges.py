@@ -41,6 +41,8 @@ def recipe_of(paths: Paths, name: str) -> Recipe | None:
         tried.update(likely)
         unmixed = [n for n in unmixed if not (n in likely and _any_recipe(paths, n, others))]
     recipe = _any_recipe(paths, name, unmixed)
+    # TIES and DARE merges of the same parents hide each other, and come to light one by one.
+    recipe = recipe or _find(paths, [*unmixed, name], as_sparse, seems_sparse).get(name)
     return recipe or (_any_recipe(paths, name, others) if unmixed != others else None)
 
 
