@@ -1,9 +1,8 @@
 """Find the members of a family that are merges of others."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-
-from weightprint.lineage import thresholds as th
 
 from .methods import Recipe
 from .paths import Paths
@@ -29,26 +28,25 @@ def find_merges_on_a_base(
 def recipe_of(paths: Paths, name: str) -> Recipe | None:
     """How one member was merged from the others, if it was.
 
-    Merges of the same parents can stand in for those, so they are tried last.
+    Merges of the same parents can stand in for those, so they are set aside first, as in the tree.
+    Only an exact sum may then have one as a parent.
     """
-    others = [other for other in paths.sample.names if other != name]
-    unmixed, tried = others, set()
-    while likely := [
-        other
-        for other, weight in paths.closest_mix(name, unmixed).items()
-        if abs(weight) > th.LEAST_WEIGHT and other not in tried
-    ]:
-        tried.update(likely)
-        unmixed = [n for n in unmixed if not (n in likely and _any_recipe(paths, n, others))]
-    recipe = _any_recipe(paths, name, unmixed)
-    # TIES and DARE merges of the same parents hide each other, and come to light one by one.
-    recipe = recipe or _find(paths, [*unmixed, name], as_sparse, seems_sparse).get(name)
-    return recipe or (_any_recipe(paths, name, others) if unmixed != others else None)
-
-
-def _any_recipe(paths: Paths, name: str, others: Sequence[str]) -> Recipe | None:
-    finders: list[Finder] = [as_average, as_task_arithmetic, as_sparse]
-    return next(filter(None, (finder(paths, name, others) for finder in finders)), None)
+    names = paths.sample.names
+    merges = find_averages(paths, names)
+    rest = [each for each in names if each not in merges]
+    on_a_base = find_merges_on_a_base(paths, rest)
+    # The base is the parent that most of those have in common. Knowing it brings out the others.
+    parents = Counter(parent for recipe in on_a_base.values() for parent in recipe.parents)
+    if len(on_a_base) > 1:
+        on_a_base |= find_merges_on_a_base(paths, rest, root=parents.most_common(1)[0][0])
+    merges |= on_a_base
+    others = [other for other in names if other != name]
+    unmixed = [other for other in others if other not in merges]
+    tries: list[tuple[Finder, list[str]]] = [
+        *((finder, unmixed) for finder in (as_average, as_task_arithmetic, as_sparse)),
+        *((finder, others) for finder in (as_average, as_task_arithmetic) if unmixed != others),
+    ]
+    return next(filter(None, (finder(paths, name, among) for finder, among in tries)), None)
 
 
 def _find(
