@@ -4,6 +4,7 @@ import tempfile
 
 import pytest
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 from tests.support.servers import free_port
 
@@ -30,7 +31,10 @@ os.environ.update(
     PREFECT_LOGGING_TO_API_BATCH_INTERVAL="0.2",
     AWS_EC2_METADATA_DISABLED="true",
     HF_HUB_CACHE=hub_cache.name,
+    OPENBLAS_NUM_THREADS="1",
 )
+# The tests run side by side, so BLAS's threads would only spin. NumPy may be loaded already.
+threadpool_limits(1, "blas")
 
 
 @pytest.fixture

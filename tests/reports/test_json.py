@@ -11,7 +11,14 @@ def test_one_pair_has_its_detail_and_pairs_in_a_list_do_not():
     whole, [listed] = to_json(pair), to_json({"pairs": [pair]})["pairs"]
     assert whole["tensors"][0].keys() >= {"a", "b", "drift", "rows_changed"}
     assert whole["layer_map"][1] == [1, 1]
-    assert whole.keys() - listed.keys() == {"tensors", "frozen", "top_rows", "top_tokens", "diff"}
+    assert whole.keys() - listed.keys() == {
+        "tensors",
+        "frozen",
+        "top_rows",
+        "top_tokens",
+        "diff",
+        "explanation",
+    }
 
 
 def test_a_lineage_keeps_its_booleans():

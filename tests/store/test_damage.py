@@ -52,6 +52,7 @@ def whole(tmp_path_factory):
             save(top / "its-tune", tuned(other), card="---\nbase_model: other\n---"),
         )
         document("declare", "leaf", "--parent", "tune")
+        document("explain", "leaf", "base")
         answers = {question: document(*question) for question in questions}
     return SimpleNamespace(top=top, answers=answers, lineage=answers["lineage",])
 

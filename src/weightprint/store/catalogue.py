@@ -74,9 +74,12 @@ class Catalogue:
         return [version.model for version in self.survey(all_versions=all_versions).whole()]
 
     def count(self) -> int:
+        """How many models. Neither a lost row nor a damaged name changes that."""
+        names = select(func.count(versions.c.name.distinct()))
+        queries = select(func.count(models.c.name)), names.where(IS_CURRENT), names
         with self._database.read() as connection:
-            names = select(models.c.name).union(select(versions.c.name)).subquery()
-            return connection.execute(select(func.count()).select_from(names)).scalar_one()
+            listed, current, known = (connection.execute(each).scalar_one() for each in queries)
+        return max(listed, current) or known
 
     def refuse_if_lost(self) -> None:
         """An empty catalogue beside the fingerprints of models is a lost one, not a new one."""

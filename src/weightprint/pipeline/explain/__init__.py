@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from anyio.to_thread import run_sync
+from threadpoolctl import threadpool_limits
 
 from weightprint.concurrency import map_at_once
 from weightprint.errors import SourceChangedError, UsageError
@@ -130,7 +131,9 @@ class _Reader:
             on_bytes(self._regions(measure)[1].stored_bytes)
             return found
 
-        read = await map_at_once(examined, chosen, MATRICES_AT_ONCE)
+        # BLAS's own threads spin while they wait, which on busy cores is many times slower.
+        with threadpool_limits(1, "blas"):
+            read = await map_at_once(examined, chosen, MATRICES_AT_ONCE)
         for side in self.sides:
             for name in side.checkpoint.files:
                 await (await side.source.open(name)).ensure_unchanged()
