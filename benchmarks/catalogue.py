@@ -8,6 +8,7 @@ import argparse
 import statistics
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from sqlalchemy import Table
 
 from tests.support.models import llama, save
 from weightprint.fingerprint.arrays import fingerprint_arrays
@@ -32,9 +34,11 @@ from weightprint.results import Model, Pair
 from weightprint.settings import Settings
 from weightprint.store import relatives, tables
 from weightprint.store.records import IndexOptions, dump
+from weightprint.store.rows import sealed
 from weightprint.store.store import Store
 
 Tensors = dict[str, NDArray[np.float32]]
+ABSENT = "models/absent/absent.manifest.json.gz"
 STEP = 0.001
 """Of each weight in a fine-tune: a drift of about 5%."""
 
@@ -75,17 +79,25 @@ def fill(store: Store, members: Sequence[Member], signatures: dict[Member, bytes
     """The rows that indexing would have left. The pairs only give their table its size."""
     known = {"lineage_version": LINEAGE_VERSION}
     options = dump(IndexOptions()).decode()
+    ends = list(_stored_pairs(members))
+    counts = Counter(key for pair in ends for key in pair)
     with store.database.write() as connection:
+
+        def insert(table: Table, *rows: dict) -> None:
+            connection.execute(table.insert(), [sealed(table, row) for row in rows])
+
         for key, member in enumerate(members, 1):
             name = member.name
             summary = dump(Model(name=name, id="", shards=1, tensors=0)).decode()
-            version = {"key": key, "name": name, "number": 1, "current": True, "manifest": ""}
-            connection.execute(tables.models.insert().values(name=name, source="", options=options))
-            connection.execute(tables.versions.insert().values(summary=summary, **version, **known))
+            entry = {"name": name, "source": "", "options": options, "aliases": "[]"}
+            version = {"key": key, "name": name, "number": 1, "current": True, "manifest": ABSENT}
+            insert(tables.models, entry | {"version_count": 1})
+            insert(
+                tables.versions, version | known | {"summary": summary, "pair_count": counts[key]}
+            )
             relatives.set_signature(connection, key, signatures[member])
         pair = dump(Pair(a="", b="", verdict="related", evidence=("." * 500,))).decode()
-        rows = [{"a": a, "b": b, "pair": pair, **known} for a, b in _stored_pairs(members)]
-        connection.execute(tables.pairs.insert(), rows)
+        insert(tables.pairs, *({"a": a, "b": b, "pair": pair, **known} for a, b in ends))
 
 
 def _stored_pairs(members: Sequence[Member]) -> Iterator[tuple[int, int]]:
@@ -110,7 +122,7 @@ def measure(store: Store, members: Sequence[Member], parent: Member) -> Trial:
     new, by_name = replace(parent, steps=(*parent.steps, 1)), {m.name: m for m in members}
     opened = shortlist(fingerprint_arrays(new.tensors()), store.relatives.signatures())
     for name in opened:
-        if not store.version(name).manifest:
+        if store.version(name).manifest == ABSENT:
             index(store, by_name[name])
             store.relatives.record(store.version(name), [])
     index(store, new)
