@@ -85,6 +85,12 @@ def test_a_stored_declaration_is_kept(home):
     assert (claim["model"], claim["parent"], claim["origin"]) == ("tune", "base", "user")
 
 
+def test_a_stored_explanation_is_kept(home):
+    shutil.unpack_archive(DATA / "store-3.zip", home)
+    operation, *_ = document("compare", "base", "tune")["explanation"]["operations"]
+    assert (operation["type"], operation["drift"]) == ("unknown", pytest.approx(0.1, rel=0.1))
+
+
 if __name__ == "__main__":
     lines = {*RECORD.read_text().splitlines(), *interface()}
     RECORD.write_text("".join(f"{line}\n" for line in sorted(lines)))
