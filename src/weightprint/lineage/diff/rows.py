@@ -1,7 +1,7 @@
 """What changed between two related models: by tensor, head, row and token."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -32,8 +32,25 @@ class _Moves:
 
     @property
     def drifts(self) -> Doubles:
-        floor = th.FAINT_ROW**2 * (self.squared_norms.mean() or self.squared_distances.mean() or 1)
-        return np.sqrt(self.squared_distances / np.maximum(self.squared_norms, floor))
+        return line_drifts(self.squared_distances, self.squared_norms)
+
+
+def line_drifts(squared_distances: Doubles, squared_norms: Doubles) -> Doubles:
+    """Each line's drift. A nearly empty line is held against a share of the mean norm instead."""
+    floor = th.FAINT_ROW**2 * (squared_norms.mean() or squared_distances.mean() or 1)
+    return np.sqrt(squared_distances / np.maximum(squared_norms, floor))
+
+
+def most_changed(
+    rows: list[RowChange], tables: set[str], vocabulary: Sequence[str]
+) -> tuple[RowChange, ...]:
+    """The top rows by drift. Those of a token table get their tokens."""
+    return tuple(
+        replace(row, token=vocabulary[row.row])
+        if row.tensor in tables and row.row < len(vocabulary)
+        else row
+        for row in heapq.nlargest(TOP_ROWS, rows, key=lambda row: row.drift)
+    )
 
 
 def with_details(pair: Pair, found: Alignment, shift_threshold: float | None) -> Pair:
@@ -49,22 +66,13 @@ def with_details(pair: Pair, found: Alignment, shift_threshold: float | None) ->
     tensors = [survey.describe(measure) for measure in found.measures]
     touched = {m.link.b.name for m in found.measures if m.state == "changed"}
     vocabulary = (found.b.tokens() or found.a.tokens()) if survey.top_tokens else ()
-
-    def top(rows: list[RowChange], are_tokens: set[str]) -> tuple[RowChange, ...]:
-        return tuple(
-            replace(row, token=vocabulary[row.row])
-            if row.tensor in are_tokens and row.row < len(vocabulary)
-            else row
-            for row in heapq.nlargest(TOP_ROWS, rows, key=lambda row: row.drift)
-        )
-
     tables = {row.tensor for row in survey.top_tokens}
     return replace(
         pair,
         tensors=tuple(sorted(tensors, key=_place)),
         frozen=tuple(sorted({link.b.name for link in found.links} - touched)),
-        top_rows=top(survey.top_rows, tables),
-        top_tokens=top(survey.top_tokens, tables),
+        top_rows=most_changed(survey.top_rows, tables, vocabulary),
+        top_tokens=most_changed(survey.top_tokens, tables, vocabulary),
         diff=tally(survey.counts, [shift_threshold]),
     )
 

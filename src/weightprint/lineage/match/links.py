@@ -188,11 +188,15 @@ def dimensions(tensor: Shaped) -> tuple[int, int]:
     return tensor.rows, tensor.columns
 
 
+def even_order(count: int) -> Indices:
+    """Places in a golden-ratio sequence, of which any prefix covers the list evenly."""
+    return np.argsort(np.arange(count) * 0.6180339887 % 1)
+
+
 def spread(tensors: Iterable[S], count: int) -> list[S]:
     """Choose up to `count` tensors: of every shape, and from all depths."""
     ranked = []
     for (rows, columns), group in grouped(tensors, dimensions).items():
-        # A golden-ratio sequence has low discrepancy: any prefix of it covers the list evenly.
-        order = np.argsort(np.arange(len(group)) * 0.6180339887 % 1)[:count]
+        order = even_order(len(group))[:count]
         ranked += [(turn, -rows * columns, group[place]) for turn, place in enumerate(order)]
     return [tensor for *_, tensor in sorted(ranked, key=lambda entry: entry[:2])[:count]]

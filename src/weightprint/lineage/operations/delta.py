@@ -82,8 +82,8 @@ class DeltaSums:
         self._corner = np.zeros((2, min(rows, CORNER), min(columns, CORNER)))
         (self._down, left), (across, right) = map(_evening, noise)
         self._typical = left * right
-        self._folds = ceil_div(columns, BINS)
-        self._bins = ceil_div(columns, self._folds)
+        folds = ceil_div(columns, BINS)
+        self._bins = ceil_div(columns, folds)
         self._across = np.where(np.random.default_rng(0).random(columns) < 0.5, across, -across)
         # The Gram matrix is taken on the shorter side.
         self._short: list[Doubles] | None = [] if rows < self._bins else None

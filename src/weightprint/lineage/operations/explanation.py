@@ -1,15 +1,14 @@
 """Put the findings together as an `Explanation`, from either side."""
 
-import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from weightprint.fingerprint.model import Fingerprint
 from weightprint.formats.roles import role_of
 from weightprint.lineage import thresholds as th
-from weightprint.lineage.diff.rows import LISTED_ROWS, TOP_ROWS
+from weightprint.lineage.diff.rows import LISTED_ROWS, TOP_ROWS, line_drifts, most_changed
 from weightprint.lineage.match.links import Link, Piece
 from weightprint.lineage.pair.alignment import Alignment
 from weightprint.lineage.pair.distance import Measure
@@ -48,8 +47,7 @@ def _top_rows(
     piece: Piece = getattr(link, side)
     axis = int(piece.axis != "rows")
     moved, sizes = delta.lines[axis].moved, getattr(delta.lines[axis], OTHER_SIDE[side])
-    floor = th.FAINT_ROW**2 * (sizes.mean() or moved.mean() or 1)
-    drifts = np.sqrt(moved / np.maximum(sizes, floor))
+    drifts = line_drifts(moved, sizes)
     x, y = models[0].tensors[link.a.name], models[1].tensors[link.b.name]
     if measure.calibration:
         drifts *= np.isin(np.arange(len(moved)), () if axis else measure.edited_lines)
@@ -93,22 +91,14 @@ class Account:
         rows = [row for each in self.read for row in each.top_rows[side]]
         own, other = self.models[:: 1 if side == "a" else -1]
         vocabulary = (own.tokens() or other.tokens()) if tables else ()
-
-        def top(among: list[RowChange]) -> tuple[RowChange, ...]:
-            return tuple(
-                replace(row, token=vocabulary[row.row])
-                if row.tensor in tables and row.row < len(vocabulary)
-                else row
-                for row in heapq.nlargest(TOP_ROWS, among, key=lambda row: row.drift)
-            )
-
         first = min(tables, default=None)
+        tokens = [row for row in rows if row.tensor == first]
         return Explanation(
             a=self.names[OTHER_SIDE[side]],
             b=self.names[side],
             operations=tuple(self._operation(group, side) for group in self.groups),
-            top_rows=top(rows),
-            top_tokens=top([row for row in rows if row.tensor == first]),
+            top_rows=most_changed(rows, tables, vocabulary),
+            top_tokens=most_changed(tokens, tables, vocabulary),
             upstream=_seen_from(self._upstream(), side),
             unread=_names(self.unread, side),
             evidence=self.evidence,

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from weightprint.fingerprint.model import Fingerprint
 from weightprint.formats.roles import role_of
 from weightprint.grouping import grouped
+from weightprint.lineage.match.links import even_order
 from weightprint.lineage.pair.distance import Measure
 from weightprint.results import Pair
 
@@ -15,7 +14,6 @@ from .findings import is_table
 
 SAMPLED_VALUES = 1 << 28
 """Of each model: half a gigabyte of BF16, and some seconds."""
-GOLDEN_RATIO = 0.6180339887
 
 
 def choose(b: Fingerprint, measures: Sequence[Measure], pair: Pair) -> list[Measure]:
@@ -33,8 +31,7 @@ def choose(b: Fingerprint, measures: Sequence[Measure], pair: Pair) -> list[Meas
 
     for peers in grouped(measures, role).values():
         furthest = max(peers, key=lambda measure: measure.drift or 0)
-        # Any prefix of a golden-ratio sequence covers the depths evenly.
-        for turn, place in enumerate(np.argsort(np.arange(len(peers)) * GOLDEN_RATIO % 1), 2):
+        for turn, place in enumerate(even_order(len(peers)), 2):
             measure = peers[place]
             is_sparse = 0 < (measure.lines_changed or 0) <= th.FEW_LINES * measure.lines
             if measure is furthest or is_table(measure.link):
