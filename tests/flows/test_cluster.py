@@ -109,14 +109,15 @@ def test_a_local_cluster_raises_a_shards_own_error_and_is_stopped(api, tmp_path)
     tensors = llama()
     tensors["model.embed_tokens.weight"][3, 5] = float("nan")
     folder = save(tmp_path / "model", tensors, shards=3)
-    before = set(psutil.Process().children(recursive=True))
+    # Workers are this process's own children. The shared service's come and go with its runs.
+    before = set(psutil.Process().children())
 
     with pytest.raises(FormatError, match="embed_tokens"):
         index(folder, runner="dask")
 
     shards = api.tasks(api.runs_of(folder)[0], "fingerprint-shard", 3)
     assert sorted(task["state_type"] for task in shards) == ["COMPLETED", "COMPLETED", "FAILED"]
-    left = set(psutil.Process().children(recursive=True)) - before
+    left = set(psutil.Process().children()) - before
     assert [p for p in left if "resource_tracker" not in " ".join(p.cmdline())] == []
 
 

@@ -214,6 +214,8 @@ def test_stopping_in_the_middle_of_a_run_leaves_no_process(tmp_path, stop):
             own.process.terminate()
 
         assert own.process.wait(PATIENCE) == 0, own.log.read_text()
+        # Python's resource tracker ends just after its parent. A stalled run would not end at all.
+        _, left = psutil.wait_procs(children, timeout=20)
         release.set()
     assert children
-    assert not [child for child in children if child.is_running()]
+    assert not left
