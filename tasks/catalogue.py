@@ -71,7 +71,7 @@ def catalogue_state(store: Store) -> str:
         sorted(survey.damaged),
         store.catalogue.entries(),
         store.declarations.all().intact(),
-        sorted(store.explanations.among(survey.versions).items()),
+        store.explanations.state(),
     )
     return hashlib.sha256(ascii(state).encode()).hexdigest()
 

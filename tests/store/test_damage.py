@@ -52,7 +52,7 @@ def whole(tmp_path_factory):
             save(top / "its-tune", tuned(other), card="---\nbase_model: other\n---"),
         )
         document("declare", "leaf", "--parent", "tune")
-        document("explain", "leaf", "base")
+        document("explain", "base", "tune")
         answers = {question: document(*question) for question in questions}
     return SimpleNamespace(top=top, answers=answers, lineage=answers["lineage",])
 
@@ -267,3 +267,28 @@ def test_a_lost_catalogue_is_not_taken_for_a_new_store(whole, home, harm):
     assert document("check") == {"ok": True, "versions": 1, "problems": []}
     document("remove", "base")
     assert stored(home) == [bystander]
+
+
+@pytest.mark.parametrize(
+    ("harm", "repair"),
+    [
+        ("UPDATE {} SET explanation = explanation || ' ' WHERE b = {}", "explain"),
+        ("DELETE FROM {} WHERE a = {}", "explain"),
+        ("DELETE FROM {} WHERE b = {}", "prune"),
+        ("UPDATE {} SET a = a + 1024 WHERE b = {}", "prune"),
+    ],
+    ids=["text", "lost one way", "lost the other way", "no such version"],
+)
+def test_a_damaged_explanation_stops_its_family_until_it_is_redone_or_forgotten(
+    whole, home, harm, repair
+):
+    sql(home, harm.format("weightprint_explanations", TUNE))
+    assert "tune" in faulty()
+    assert "weightprint explain base tune" in weightprint("check").out
+    for question in (("compare", "base", "tune"), ("compare", "tune", "base"), ("lineage", "leaf")):
+        assert "The explanation of" in refusal(*question)
+    found = json.loads(weightprint("lineage", "--json").out)
+    assert {each["name"] for each in found["unread"] if each["damaged"]} == FAMILY
+    document("explain", "base", "tune") if repair == "explain" else document("prune", "--orphans")
+    assert document("check")["ok"]
+    assert bool(document("compare", "base", "tune")["explanation"]) == (repair == "explain")

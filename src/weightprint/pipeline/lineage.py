@@ -32,10 +32,17 @@ def pairs_of(store: Store, names: Collection[str]) -> list[Pair]:
 def compare_models(store: Store, a: str, b: str, *, shift_threshold: float | None = None) -> Pair:
     """One pair in full. Either name may be that of an older version: `name@2`."""
     first, second = store.version(a), store.version(b)
-    fingerprints = store.fingerprint(first), store.fingerprint(second)
+    explained = store.explanations.among([first, second]).get((first.label, second.label))
+    pair = compare_fingerprints(store, a, b, shift_threshold)
+    return replace(pair, explanation=replace(explained, a=a, b=b)) if explained else pair
+
+
+def compare_fingerprints(
+    store: Store, a: str, b: str, shift_threshold: float | None = None
+) -> Pair:
+    """The pair without its stored explanation."""
+    fingerprints = store.fingerprint(a), store.fingerprint(b)
     pair = compare(*fingerprints, names=(a, b), shift_threshold=shift_threshold)
-    if explained := store.explanations.among([first, second]).get((first.label, second.label)):
-        pair = replace(pair, explanation=replace(explained, a=a, b=b))
     if pair.kind != "modified" or store.catalogue.count() < 3 or a == b:
         return pair
     record_lineage(store, a)
@@ -118,13 +125,13 @@ def _whole_catalogue(store: Store) -> Lineage:
             for name in filter(damage.__contains__, names):
                 raise damage[name]
             family = TracedFamily(known, {n: versions[n] for n in names}, by_family[leader])
-            judged = list(family.claims())
+            judged, edges = list(family.claims()), family.edges()
             unread += list(unread_among(store, [versions[name].model for name in names]))
         except DamagedStoreError as error:
             unread += [Unread(name=name, reason=str(error), damaged=True) for name in names]
             continue
         pairs += family.ancestry.directed(family.pairs)
-        tree += family.edges()
+        tree += edges
         forks += family.ancestry.forks
         claims += judged
     return Lineage(

@@ -77,7 +77,8 @@ def prune(store: Store, keep: int | None, *, orphans: bool = False) -> Removal:
     Args:
         keep: None keeps every version.
         orphans: Also free the files of which the catalogue knows nothing. They may be all that is
-            left of a lost catalogue, or belong to another one. The samples of references go too.
+            left of a lost catalogue, or belong to another one. The samples of references go too,
+            and damaged explanations.
     """
     if keep is None and not orphans:
         raise UsageError("Say what to prune: --keep N, --orphans, or both.")
@@ -85,6 +86,7 @@ def prune(store: Store, keep: int | None, *, orphans: bool = False) -> Removal:
         raise UsageError("Keep at least 1 version. To forget a model, use: weightprint remove NAME")
     if orphans:
         store.holds.release_orphans()
+        store.explanations.forget_damaged()
     samples = store.references.clear() if orphans else 0
     old, freed = store.catalogue.prune(min(keep or LARGEST_INTEGER, LARGEST_INTEGER))
     for problem in _orphan_problems(store):
@@ -147,9 +149,11 @@ def _record_problems(
 def _explanation_problems(store: Store, versions: Sequence[Version]) -> Iterator[Problem]:
     labels = {version.key: version.label for version in versions}
     for keys in store.explanations.damaged():
-        a, b = (labels.get(key, "?") for key in keys)
-        repair = f"Run `{shlex.join(['weightprint', 'explain', a, b])}` again, or remove either."
-        yield Problem(model=b, fault=f"Its explanation from {a} is damaged", repairs=(repair,))
+        a, b = sorted(labels.get(key, "") for key in keys)
+        again = f"Read both again: {shlex.join(['weightprint', 'explain', a, b])}"
+        repairs = again, "Or forget it: weightprint prune --orphans"
+        fault = f"Its explanation from {a or 'another model'} is damaged"
+        yield Problem(model=b or None, fault=fault, repairs=repairs if a and b else repairs[1:])
 
 
 def _file_problems(

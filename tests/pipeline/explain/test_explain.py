@@ -7,7 +7,6 @@ import pytest
 
 from tests.support import edits
 from tests.support.command import document, refusal, weightprint
-from tests.support.damage import sql
 from tests.support.models import llama, save
 from tests.support.training import BLOCKS, EMBEDDING, pretrained, trained
 
@@ -67,17 +66,6 @@ def test_a_changed_source_is_explained_as_it_is_now(pair, tmp_path):
     assert types(document("explain", *pair)) == ["low-rank"]
     document("prune", "--keep", 1)
     document("remove", "tune")
-    assert document("check")["ok"]
-
-
-def test_a_damaged_explanation_is_not_shown_and_check_finds_it(pair, home):
-    document("explain", *pair)
-    sql(home, "UPDATE weightprint_explanations SET explanation = replace(explanation, 'ed', 'er')")
-    outcome = weightprint("compare", *pair, "--json")
-    assert json.loads(outcome.out)["explanation"] is None
-    assert "is damaged" in outcome.err
-    assert "weightprint explain base tune" in weightprint("check").out
-    document("explain", *pair)
     assert document("check")["ok"]
 
 

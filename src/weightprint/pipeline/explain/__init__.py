@@ -18,7 +18,7 @@ from weightprint.lineage.pair.alignment import Alignment, search
 from weightprint.lineage.pair.distance import Measure
 from weightprint.pipeline.index.steps import Progress, index_model
 from weightprint.pipeline.index.types import IndexRequest
-from weightprint.pipeline.lineage import compare_models
+from weightprint.pipeline.lineage import compare_fingerprints
 from weightprint.pipeline.regions import Region
 from weightprint.pipeline.resolve import find_model, opened, resolve_all
 from weightprint.results import Explanation, Model, Pair
@@ -60,7 +60,7 @@ async def explain_models(
     for version in versions:
         if not version.current or version.model.imported:
             raise _no_weights(version.label)
-    pair = await run_sync(compare_models, store, names[0], names[1])
+    pair = await run_sync(compare_fingerprints, store, names[0], names[1])
     if pair.verdict != "related":
         reason = f"They are {pair.verdict}, so there is no change to explain."
         return Explanation(a=pair.a, b=pair.b, operations=(), evidence=(reason, *pair.evidence))
