@@ -20,7 +20,8 @@ from .ggml import BLOCK_TYPES
 from .gptq import GROUPED, GROUPED_PACKING
 from .mlx import AFFINE, MLX_PACKING
 from .packing import Packing
-from .scaled import SCALED, SCALED_PACKINGS
+from .scaled import SCALED
+from .scaled_layouts import SCALED_PACKINGS
 from .torchao import TORCHAO_PACKING
 
 DECODER_VERSION = 1

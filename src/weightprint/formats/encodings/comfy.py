@@ -7,7 +7,7 @@ from weightprint.formats.model import Matrix
 
 from .markers import parse_marker, require_known
 from .packing import Group, Packing, UndecodableError, require_fit
-from .scaled import Options, micro_scaled, scaled
+from .scaled_layouts import Options, micro_scaled, scaled
 
 CODE_DTYPES = {
     "float8_e4m3fn": "F8_E4M3",

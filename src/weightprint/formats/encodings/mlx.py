@@ -19,7 +19,8 @@ from .floats import FLOATS
 from .markers import endings
 from .packing import Group, Packing, UndecodableError, require_fit
 from .rounding import RoundingGrid, integers, unpack
-from .scaled import ScaledDecoder, micro_scaled, scaled
+from .scaled import ScaledDecoder
+from .scaled_layouts import micro_scaled, scaled
 
 WIDTHS = (1, 2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)

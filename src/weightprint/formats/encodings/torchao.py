@@ -11,7 +11,8 @@ from weightprint.formats.model import Matrix
 
 from .markers import TORCHAO_CODES, parse_marker, require_known
 from .packing import Group, Packing, UndecodableError, require_fit
-from .scaled import FLOAT8, micro_scaled, scaled
+from .scaled import FLOAT8
+from .scaled_layouts import micro_scaled, scaled
 
 CLASSES = ("Float8Tensor", "Int8Tensor", "IntxUnpackedToInt8Tensor", "MXTensor", "NVFP4Tensor")
 ATTRIBUTES = (
