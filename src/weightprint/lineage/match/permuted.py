@@ -14,10 +14,10 @@ from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import agreement, directions, gram, line_distances, unit
 
 from .links import AXES, SEARCH_LIMIT, Link, LinkedTensors, Matching, Piece, spread
+from .nearest import nearest
 
 CANDIDATES = 3
 SAMPLE_LINES = 32
-SEARCH_CELLS = 1 << 22
 MENDED_SHARE = 0.25
 """Lines are paired anew if that leaves less than this share of their squared distance."""
 
@@ -118,7 +118,7 @@ def locate(pool: Lines, wanted: Lines) -> tuple[Indices, Floats] | None:
     lost = np.flatnonzero((in_place < th.IN_PLACE) & (wanted.norms > 0))
     if len(lost) and _are_found(known, asked[lost[:: -(-len(lost) // SAMPLE_LINES)]]):
         unsettled = np.flatnonzero(in_place < th.SETTLED)
-        index[unsettled] = _nearest(known, asked[unsettled])
+        index[unsettled] = nearest(known, asked[unsettled])
         index[wanted.norms == 0] = np.argmin(pool.norms)
     elif len(lost) > len(asked) / 2:
         return None
@@ -143,12 +143,6 @@ def _are_found(known: Floats, sample: Floats) -> bool:
     """Whether half of the sampled lines each have a distinct neighbour that is beyond chance."""
     # On the sphere, about 0.25 (1 − c²)^7.5 of all directions lie within cosine c of a line.
     chance = np.sqrt(1 - (th.FALSE_HITS / (0.25 * len(known))) ** (2 / (BINS - 1)))
-    nearest = _nearest(known, sample)
-    hits = nearest[np.abs(np.einsum("ij,ij->i", known[nearest], sample)) > chance]
+    found = nearest(known, sample)
+    hits = found[np.abs(np.einsum("ij,ij->i", known[found], sample)) > chance]
     return len(set(hits.tolist())) >= max(len(sample) / 2, 2)
-
-
-def _nearest(known: Floats, asked: Floats) -> Indices:
-    step = max(SEARCH_CELLS // len(known), 1)
-    blocks = (asked[start : start + step] @ known.T for start in range(0, len(asked), step))
-    return np.concatenate([np.abs(block, out=block).argmax(axis=1) for block in blocks])
