@@ -36,11 +36,21 @@ SOURCE_HELP = "A file, a folder, a URL or a Hub id."
 def emit(result: object, view: Callable[[], "RenderableType"], as_json: bool) -> None:
     """Print a result as JSON, or as what `view` makes of it. A string is printed as it is."""
     if as_json:
-        print(json.dumps(to_json(result), indent=2, allow_nan=False), flush=True)
+        print(_indented(to_json(result)), flush=True)
     elif isinstance(shown := view(), str):
         print(shown, flush=True)
     else:
         _print(shown)
+
+
+def _indented(document: object) -> str:
+    """The standard library indents in pure Python, which takes twenty times as long."""
+    import pydantic_core
+
+    try:
+        return pydantic_core.to_json(document, indent=2, ensure_ascii=True).decode()
+    except ValueError:  # A file name that is not valid Unicode.
+        return json.dumps(document, indent=2, allow_nan=False)
 
 
 def _print(view: "RenderableType") -> None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,8 @@ from weightprint.errors import FormatError
 from weightprint.formats.encodings import DECODERS
 from weightprint.formats.encodings.base import Decoder
 from weightprint.formats.model import Hints, Skipped
+
+Axis = Literal["rows", "columns"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +33,13 @@ class Lines:
 
     def __getitem__(self, index: slice | NDArray[np.intp]) -> "Lines":
         return Lines(self.sketches[index], self.norms[index], self.hashes[index], self.noise[index])
+
+    @classmethod
+    def joined(cls, runs: Sequence["Lines"]) -> "Lines":
+        if len(runs) == 1:
+            return runs[0]
+        arrays = ((run.sketches, run.norms, run.hashes, run.noise) for run in runs)
+        return cls(*map(np.concatenate, zip(*arrays, strict=True)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,12 +93,14 @@ class Fingerprint(ABC):
     hints: Hints
 
     @abstractmethod
-    def rows(self, name: str, stop: int | None = None) -> Lines:
-        """The rows of a matrix; with `stop`, only the first ones are read."""
+    def lines(self, axes: Sequence[tuple[str, Axis]], stop: int | None = None) -> Lines:
+        """The lines of these matrices, end to end; with `stop`, only the first ones of each."""
 
-    @abstractmethod
+    def rows(self, name: str, stop: int | None = None) -> Lines:
+        return self.lines([(name, "rows")], stop)
+
     def columns(self, name: str, stop: int | None = None) -> Lines:
-        """The columns of a matrix; with `stop`, only the first ones are read."""
+        return self.lines([(name, "columns")], stop)
 
     @abstractmethod
     def values(self, name: str) -> NDArray[np.float32]:

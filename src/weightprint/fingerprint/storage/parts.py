@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import struct
 import zlib
 from bisect import bisect_right
 from collections import Counter, defaultdict
@@ -129,7 +130,25 @@ class StoredArray:
             offset = extent.offset + (start - self._starts[index]) * size
             pieces.append(read_checked(part, self._read, offset, offset + taken * size))
             start, count = start + taken, count - taken
-        return np.frombuffer(b"".join(pieces), self._dtype)
+        return np.frombuffer(pieces[0] if len(pieces) == 1 else b"".join(pieces), self._dtype)
+
+    def gather(self, ranges: Sequence[tuple[int, int]]) -> NDArray[Any]:
+        """The items of these (start, stop) ranges, end to end. Near ones share one read."""
+        gap = BLOCK_BYTES // self._dtype.itemsize
+        starts: list[int] = []
+        stops: list[int] = []
+        for start, stop in sorted(ranges):
+            if stops and start <= stops[-1] + gap:
+                stops[-1] = max(stop, stops[-1])
+            else:
+                starts.append(start)
+                stops.append(stop)
+        spans = [self.load(start, stop - start) for start, stop in zip(starts, stops, strict=True)]
+        pieces = []
+        for start, stop in ranges:
+            at = bisect_right(starts, start) - 1
+            pieces.append(spans[at][start - starts[at] : stop - starts[at]])
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
 def read_checked(part: Part, read: Read, start: int, stop: int) -> memoryview:
@@ -151,8 +170,8 @@ def _read_all(part: Part, read: Read, start: int, stop: int) -> bytes:
 
 def _block_checksums(content: bytes) -> bytes:
     view = memoryview(content)
-    blocks = (view[at : at + BLOCK_BYTES] for at in range(0, len(view), BLOCK_BYTES))
-    return b"".join(zlib.crc32(block).to_bytes(4, "little") for block in blocks)
+    sums = [zlib.crc32(view[at : at + BLOCK_BYTES]) for at in range(0, len(view), BLOCK_BYTES)]
+    return struct.pack(f"<{len(sums)}I", *sums)
 
 
 _worked_out: dict[str, bytes] = {}

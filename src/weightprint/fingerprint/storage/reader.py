@@ -2,18 +2,29 @@
 
 import json
 import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from weightprint.errors import DamagedStoreError
-from weightprint.fingerprint.model import Fingerprint, Lines
+from weightprint.fingerprint.model import Axis, Fingerprint, Lines
 from weightprint.formats.encodings.floats import FLOATS
+from weightprint.grouping import grouped
 
 from .manifest import Manifest, TensorEntry
 from .parts import ARRAYS, Read, StoredArray
+
+
+class _Run(NamedTuple):
+    """The lines that are wanted of one axis of one matrix."""
+
+    start: int
+    size: int
+    noise_start: int | None
+    noise_rule: tuple[str, int] | float | None
+    """Where no noise is stored: a float type and the lines' length, or a share of their norms."""
 
 
 class StoredFingerprint(Fingerprint):
@@ -26,13 +37,14 @@ class StoredFingerprint(Fingerprint):
         self.tensors = {name: self._entries[name].summary for name in sorted(self._entries)}
         self._arrays = {array: StoredArray(array, manifest.parts, read) for array in ARRAYS}
 
-    def rows(self, name: str, stop: int | None = None) -> Lines:
-        entry = self._entries[name]
-        return self._lines(entry, entry.summary.rows, stop, stored_rows=not entry.transposed)
-
-    def columns(self, name: str, stop: int | None = None) -> Lines:
-        entry = self._entries[name]
-        return self._lines(entry, entry.summary.columns, stop, stored_rows=entry.transposed)
+    def lines(self, axes: Sequence[tuple[str, Axis]], stop: int | None = None) -> Lines:
+        runs = [_run(self._entries[name], axis, stop) for name, axis in axes]
+        ranges = _ranges((run.start, run.size) for run in runs)
+        codes, scales, norms, hashes = (
+            self._arrays[array].gather(ranges)
+            for array in ("sketches", "scales", "norms", "hashes")
+        )
+        return Lines(codes * scales[:, None], norms, hashes, self._noise(runs, norms))
 
     def values(self, name: str) -> NDArray[np.float32]:
         entry = self._entries[name]
@@ -53,25 +65,43 @@ class StoredFingerprint(Fingerprint):
         """Items of one of `ARRAYS`, as the parts hold them."""
         return self._arrays[array].load(start, count)
 
-    def _lines(
-        self, entry: TensorEntry, total: int, stop: int | None, *, stored_rows: bool
-    ) -> Lines:
-        summary = entry.summary
-        if summary.is_vector:
-            raise ValueError(f"{summary.name} is a vector, so its values are kept whole")
-        length = summary.size // total
-        start = entry.start if stored_rows else entry.start + length
-        count = total if stop is None else min(stop, total)
-        codes, scales, norms, hashes = (
-            self._arrays[array].load(start, count)
-            for array in ("sketches", "scales", "norms", "hashes")
-        )
-        if entry.noise_start is None:
-            noise = FLOATS[summary.storage].noise_of_norms(norms, length)
-        elif stored_rows:
-            noise = self._arrays["noise"].load(entry.noise_start, count)
-        elif entry.has_column_noise:
-            noise = self._arrays["noise"].load(entry.noise_start + length, count)
-        else:
-            noise = norms * np.float32(summary.noise / summary.norm if summary.norm else 0)
-        return Lines(codes * scales[:, None], norms, hashes, noise)
+    def _noise(self, runs: list[_Run], norms: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Those runs whose noise follows one rule get it together."""
+        by_rule = grouped(range(len(runs)), lambda place: runs[place].noise_rule)
+        noise, sizes = np.empty_like(norms), np.array([run.size for run in runs])
+        for rule, places in by_rule.items():
+            is_chosen = np.zeros(len(runs), bool)
+            is_chosen[places] = True
+            chosen = is_chosen.repeat(sizes) if len(by_rule) > 1 else slice(None)
+            if rule is None:
+                stored = ((runs[place].noise_start or 0, runs[place].size) for place in places)
+                noise[chosen] = self._arrays["noise"].gather(_ranges(stored))
+            elif isinstance(rule, tuple):
+                noise[chosen] = FLOATS[rule[0]].noise_of_norms(norms[chosen], rule[1])
+            else:
+                noise[chosen] = norms[chosen] * np.float32(rule)
+        return noise
+
+
+def _run(entry: TensorEntry, axis: Axis, stop: int | None) -> _Run:
+    summary, start, noise_start, transposed, has_column_noise = entry
+    if summary.is_vector:
+        raise ValueError(f"{summary.name} is a vector, so its values are kept whole")
+    rows, columns = summary.rows, summary.columns
+    total, length = (rows, columns) if axis == "rows" else (columns, rows)
+    size = total if stop is None else min(stop, total)
+    skipped = length if (axis == "rows") == transposed else 0  # The stored rows come first.
+    if noise_start is None:
+        return _Run(start + skipped, size, None, (summary.storage, length))
+    if has_column_noise or not skipped:
+        return _Run(start + skipped, size, noise_start + skipped, None)
+    return _Run(start + skipped, size, None, summary.noise / summary.norm if summary.norm else 0.0)
+
+
+def _ranges(runs: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """From starts and sizes to starts and stops. Runs that follow each other become one."""
+    ranges: list[tuple[int, int]] = []
+    for start, size in runs:
+        first = ranges.pop()[0] if ranges and ranges[-1][1] == start else start
+        ranges.append((first, start + size))
+    return ranges

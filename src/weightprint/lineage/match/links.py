@@ -7,13 +7,13 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from weightprint.errors import UsageError
+from weightprint.fingerprint.model import Axis as Axis
 from weightprint.fingerprint.model import Fingerprint, Lines, TensorSummary
 from weightprint.formats.encodings.base import Floats, Indices
 from weightprint.grouping import grouped
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import Shaped, is_testable
 
-Axis = Literal["rows", "columns"]
 AXES: tuple[Axis, Axis] = ("rows", "columns")
 ACROSS: dict[Axis, Axis] = {"rows": "columns", "columns": "rows"}
 
@@ -56,7 +56,8 @@ class Piece:
         return tensor.rows if self.axis == "rows" else tensor.columns
 
     def length(self, model: Fingerprint) -> int:
-        return self.across().count(model)
+        tensor = model.tensors[self.name]
+        return tensor.columns if self.axis == "rows" else tensor.rows
 
     def across(self) -> "Piece":
         return Piece(self.name, ACROSS[self.axis])
@@ -94,8 +95,8 @@ class Link:
     @property
     def is_plain(self) -> bool:
         """Whole tensors, with nothing moved: the other axis lines up too."""
-        is_whole = self.a.index is None and self.b.index is None
-        return is_whole and self.a.signs is self.b.signs and not self.is_factored
+        a, b = self.a, self.b
+        return a.index is b.index is a.factor is b.factor is None and a.signs is b.signs
 
     @property
     def is_factored(self) -> bool:
@@ -106,10 +107,10 @@ class Link:
         return self.a, self.b
 
     def across(self) -> "Link":
-        return replace(self, a=self.a.across(), b=self.b.across())
+        return Link(self.a.across(), self.b.across(), self.basis, self.cosine)
 
     def swapped(self) -> "Link":
-        return replace(self, a=self.b, b=self.a)
+        return Link(self.b, self.a, self.basis, self.cosine)
 
 
 class LinkedTensors:

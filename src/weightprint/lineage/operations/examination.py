@@ -9,7 +9,8 @@ from weightprint.fingerprint.model import Fingerprint
 from weightprint.formats.roles import role_of
 from weightprint.lineage import thresholds as pair_th
 from weightprint.lineage.diff.rows import LISTED_ROWS
-from weightprint.lineage.pair.distance import Measure, is_rounded_alike
+from weightprint.lineage.pair.distance import Measure
+from weightprint.lineage.pair.moves import is_rounded_alike
 from weightprint.lineage.statistics import Doubles, is_testable, squared
 from weightprint.results import OTHER_SIDE, Side
 

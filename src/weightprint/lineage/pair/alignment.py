@@ -30,6 +30,7 @@ from weightprint.lineage.statistics import is_testable
 from weightprint.results import Change, Side
 
 from .distance import Measure, measure
+from .moves import PairMoves
 
 SAMPLED = 64
 
@@ -62,6 +63,7 @@ class Alignment:
 
     a: Fingerprint
     b: Fingerprint
+    moves: PairMoves
     measures: list[Measure]
     layers: list[tuple[Layer, Layer]]
     extras_a: Extras
@@ -92,7 +94,8 @@ class Alignment:
         return cls(
             a,
             b,
-            measure(a, b, matching.links, disguised=disguised),
+            moves := PairMoves(a, b),
+            measure(moves, matching.links, disguised=disguised),
             layers,
             extra_layers(matching.linked_a, b, matrices),
             extra_layers(matching.linked_b, a, [link.swapped() for link in matrices]),

@@ -3,19 +3,20 @@
 import math
 from dataclasses import dataclass, replace
 from statistics import median
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from weightprint.fingerprint.model import Fingerprint, Lines, TensorSummary
 from weightprint.fingerprint.projection import BINS
+from weightprint.formats.encodings.base import Floats
 from weightprint.formats.encodings.transforms import is_round_trip
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.links import Link, Piece
 from weightprint.lineage.statistics import Doubles, line_distances, relative, squared
 
 from .compensation import Spread, by_outputs, compensation, spread_of
+from .moves import Moves, PairMoves, are_floats, is_rounded_alike, tolerance_of
 from .smoothing import Unsmoothed, unsmooth
 
 State = Literal["equal", "rounded", "requantized", "changed"]
@@ -67,45 +68,15 @@ def total_drift(measures: list[Measure]) -> float | None:
     return relative(distance, sum(m.squared_norm_a for m in measures))
 
 
-def is_rounded_alike(a: Fingerprint, b: Fingerprint, link: Link) -> bool:
-    """Whether equal weights would have been stored as equal values on both sides.
-
-    An adapter's sum was never rounded, and its merge was. That sum keeps the kurtosis of its base,
-    which tells the base from the merge.
-    """
-    x, y = a.tensors[link.a.name], b.tensors[link.b.name]
-    adapters = sum(model.hints.claimed_relation == "adapter" for model in (a, b))
-    is_alike = x.storage == y.storage and not link.is_factored
-    return is_alike and (adapters != 1 or x.kurtosis == y.kurtosis)
-
-
-def changed_lines(
-    models: tuple[Fingerprint, Fingerprint],
-    link: Link,
-    a: Lines,
-    b: Lines,
-    squared_distances: Doubles,
-) -> NDArray[np.bool_]:
-    """Which lines differ beyond storage rounding."""
-    x, y = models[0].tensors[link.a.name], models[1].tensors[link.b.name]
-    differ: NDArray[np.bool_] = a.hashes != b.hashes
-    mostly_equal = 2 * np.count_nonzero(differ) <= len(differ)
-    if is_rounded_alike(*models, link) and (x.decoder.is_float or mostly_equal):
-        return differ
-    # Where most lines came through exactly, the coarser type rounded nothing.
-    noise = squared(np.minimum(a.noise, b.noise) if mostly_equal else np.hypot(a.noise, b.noise))
-    if not _are_floats(x, y):
-        # A block's step follows its largest value, which may lie in another line.
-        noise = np.maximum(noise, noise.mean())
-    bound = (th.LINE_TOLERANCE * _tolerance(x, y)) ** 2 * noise + th.RESOLUTION**2 * squared(
-        a.norms
-    )
-    return differ & (squared_distances > bound)
-
-
-def measure(a: Fingerprint, b: Fingerprint, links: list[Link], *, disguised: bool) -> list[Measure]:
+def measure(moves: PairMoves, links: list[Link], *, disguised: bool) -> list[Measure]:
     """Measure each link. Together, matrices can show a change that each alone hides in rounding."""
-    measures = [_measure(a, b, link, disguised) for link in links]
+    a, b = moves.a, moves.b
+    found = {link: m for link in links if (m := _measure_without_lines(a, b, link, disguised))}
+    for batch, group in moves.of([link for link in links if link not in found]):
+        totals = _Totals.of_runs(batch)
+        for link in group:
+            found[link] = _measure_matrices(a, b, link, [totals[run] for run in batch.runs[link]])
+    measures = [found[link] for link in links]
     if not disguised and any(m.state == "changed" for m in measures):
         measures = _allow_for_calibration(a, b, measures)
     excess = {
@@ -124,6 +95,8 @@ def _allow_for_calibration(
     a: Fingerprint, b: Fingerprint, measures: list[Measure]
 ) -> list[Measure]:
     """Judge again what plain rounding does not explain, if the model as a whole shows why."""
+    if all(tensor.decoder.is_float for model in (a, b) for tensor in model.tensors.values()):
+        return measures
     smoothed = unsmooth(a, b, [m.link for m in measures])
     rows = {m.link: by_outputs(a, b, m.link) for m in measures if m.link not in smoothed}
     spreads = {link: spread_of(a, b, along) for link, along in rows.items() if along}
@@ -175,7 +148,7 @@ def _smoothed(
     a: Fingerprint, b: Fingerprint, m: Measure, rest: Unsmoothed, limit: float
 ) -> Measure:
     x, y = a.tensors[m.link.a.name], b.tensors[m.link.b.name]
-    tolerance = _tolerance(x, y)
+    tolerance = tolerance_of(x, y)
     if limit and by_outputs(a, b, m.link):
         tolerance = limit
     elif rest.cells:
@@ -206,7 +179,9 @@ def _confidence_factor(x: TensorSummary, cells: int) -> float:
     return 1 + th.NOISE_DEVIATIONS * math.sqrt(1 / cells + max(x.kurtosis, 1) / x.size)
 
 
-def _measure(a: Fingerprint, b: Fingerprint, link: Link, disguised: bool) -> Measure:
+def _measure_without_lines(
+    a: Fingerprint, b: Fingerprint, link: Link, disguised: bool
+) -> Measure | None:
     x, y = a.tensors[link.a.name], b.tensors[link.b.name]
     if link.is_plain and x.hash == y.hash and link.a.axis == link.b.axis:
         return Measure(link, "equal", x.norm**2, y.norm**2, 0.0, y.rows, 0)
@@ -214,50 +189,78 @@ def _measure(a: Fingerprint, b: Fingerprint, link: Link, disguised: bool) -> Mea
         return _measure_vectors(a, b, link, disguised)
     if link.basis in ("norms", "rotation") or (disguised and link.basis == "name"):
         return Measure(link, "changed", x.norm**2, y.norm**2, None, y.rows, None)
-    return _measure_matrices(a, b, link)
+    return None
 
 
-def _measure_matrices(a: Fingerprint, b: Fingerprint, link: Link) -> Measure:
+class _Totals(NamedTuple):
+    """Over the lines of one axis of one link. Norms, distances and noise are squared."""
+
+    lines: int
+    differing: int
+    changed: int
+    scaled: int
+    """How many have another norm."""
+    distance: float
+    norm_a: float
+    norm_b: float
+    noise_a: float
+    noise_b: float
+
+    @classmethod
+    def of_runs(cls, moves: Moves) -> list["_Totals"]:
+        scaled = np.abs(_scales(*moves.norms) - 1) > th.SCALED
+        by_line = [moves.differ, moves.changed, scaled, moves.squared_distances]
+        by_line += map(squared, (*moves.norms, *moves.noise))
+        return list(map(cls, moves.counts, *(moves.by_run(each).tolist() for each in by_line)))
+
+    @property
+    def may_be_scaled(self) -> bool:
+        return self.scaled >= max(th.SCALED_LINES * self.lines, th.MOVED_LINES)
+
+
+def _measure_matrices(a: Fingerprint, b: Fingerprint, link: Link, axes: list[_Totals]) -> Measure:
+    """`axes` has the link's own axis first."""
     x, y = a.tensors[link.a.name], b.tensors[link.b.name]
-    left, right = link.a.load(a), link.b.load(b)
-    views = [(left, right)]
-    if link.is_plain:
-        views.append((link.a.across().load(a), link.b.across().load(b)))
-    by_line = [line_distances(*view) for view in views]
-    changed = int(np.count_nonzero(changed_lines((a, b), link, left, right, by_line[0])))
-    squared_distance = sum(float(each.sum()) for each in by_line) / len(views)
-    cells = BINS * sum(map(len, by_line))
-    squared_norm_a, squared_norm_b = (float(squared(side.norms).sum()) for side in (left, right))
+    lines, differing, changed, _, _, squared_norm_a, squared_norm_b, noise_a, noise_b = axes[0]
+    squared_distance = sum([axis.distance for axis in axes]) / len(axes)
+    cells = BINS * sum([axis.lines for axis in axes])
     smaller, larger = sorted((squared_norm_a, squared_norm_b))
     if larger > UNLIKE_NORMS**2 * smaller > 0:
+        views = [_view(a, b, link, place) for place in range(len(axes))]
         squared_distance = _distance_by_angle(views, squared_norm_a, squared_norm_b)
 
-    noise_a, noise_b = float(squared(left.noise).sum()), float(squared(right.noise).sum())
     confidence_factor = _confidence_factor(x, cells)
     floor = th.RESOLUTION**2 * squared_norm_a
-    allowed = (_tolerance(x, y) * confidence_factor) ** 2 * (noise_a + noise_b) + floor
+    allowed = (tolerance_of(x, y) * confidence_factor) ** 2 * (noise_a + noise_b) + floor
     # A cast to a coarser float adds that type's whole rounding error, and a widening adds none.
     # A distance between the two is therefore an edit.
     finer, coarser = sorted((noise_a, noise_b))
     least = finer / th.ROUNDING_SHARE + floor
     most = th.ROUNDING_SHARE * coarser / confidence_factor**4
     alike = is_rounded_alike(a, b, link)
-    is_edit = _are_floats(x, y) and (least < squared_distance < most or alike)
+    is_edit = are_floats(x, y) and (least < squared_distance < most or alike)
 
     state: State
-    same_lines = bool((left.hashes == right.hashes).all())
-    if same_lines and "F64" not in (x.storage, y.storage):
+    if not differing and "F64" not in (x.storage, y.storage):
         state, squared_distance = "equal", 0.0
     elif changed or squared_distance > allowed or is_edit:
         state = "changed"
     else:
         state = "requantized" if alike else "rounded"
-    may_be_scaled = squared_distance > th.SCALED**2 * squared_norm_a * th.SCALED_LINES
-    unscaled = (_distance_without_scales(*view) for view in views if may_be_scaled)
-    best = min((distance for distance in unscaled if distance is not None), default=None)
+    best = None
+    if squared_distance > th.SCALED**2 * squared_norm_a * th.SCALED_LINES:
+        scaled = [place for place, axis in enumerate(axes) if axis.may_be_scaled]
+        unscaled = [_distance_without_scales(*_view(a, b, link, place)) for place in scaled]
+        best = min([distance for distance in unscaled if distance is not None], default=None)
     rows_changed = changed if "rows" in (link.a.axis, link.b.axis) else None
     sizes = squared_norm_a, squared_norm_b, squared_distance
-    return Measure(link, state, *sizes, len(right), rows_changed, noise_a + noise_b, allowed, best)
+    return Measure(link, state, *sizes, lines, rows_changed, noise_a + noise_b, allowed, best)
+
+
+def _view(a: Fingerprint, b: Fingerprint, link: Link, place: int) -> tuple[Lines, Lines]:
+    """The lines on the link's own axis (0), or on the other (1)."""
+    view = link.across() if place else link
+    return view.a.load(a), view.b.load(b)
 
 
 def _distance_by_angle(
@@ -272,24 +275,17 @@ def _distance_by_angle(
     return (norm_b - norm_a) ** 2 + norm_a * norm_b * float(sum(chords)) / len(views)
 
 
-def _are_floats(x: TensorSummary, y: TensorSummary) -> bool:
-    return x.decoder.is_float and y.decoder.is_float
-
-
 def _has_exact_noise(x: TensorSummary, y: TensorSummary) -> bool:
-    return x.decoder.has_exact_noise and y.decoder.has_exact_noise and not _are_floats(x, y)
+    return x.decoder.has_exact_noise and y.decoder.has_exact_noise and not are_floats(x, y)
 
 
-def _tolerance(x: TensorSummary, y: TensorSummary) -> float:
-    return max(x.decoder.tolerance, y.decoder.tolerance)
+def _scales(norms_a: Floats, norms_b: Floats) -> Floats:
+    scales: Floats = np.divide(norms_a, norms_b, out=np.ones_like(norms_a), where=norms_b > 0)
+    return scales
 
 
 def _distance_without_scales(a: Lines, b: Lines) -> float | None:
-    scales = np.divide(a.norms, b.norms, out=np.ones_like(a.norms), where=b.norms > 0)
-    if np.count_nonzero(np.abs(scales - 1) > th.SCALED) < max(
-        th.SCALED_LINES * len(a), th.MOVED_LINES
-    ):
-        return None
+    scales = _scales(a.norms, b.norms)
     after = float(squared(b.sketches * scales[:, None] - a.sketches).sum())
     before = min(float(line_distances(a, b).sum()), float(squared(a.norms).sum()))
     return after if after < th.SCALE_SHARE * before else None
@@ -315,7 +311,7 @@ def _measure_vectors(a: Fingerprint, b: Fingerprint, link: Link, disguised: bool
         state, squared_distance = "equal", 0.0
     elif x.storage == y.storage and x.decoder.is_float:
         pass
-    elif _are_floats(x, y):
+    elif are_floats(x, y):
         _, exponents = np.frexp(np.maximum(np.abs(left), np.abs(right)))
         half_steps = sum(2.0 ** -(t.decoder.significand_bits + 1) for t in (x, y))
         if (errors <= np.ldexp(half_steps, exponents) + SMALLEST_STEP).all():

@@ -17,8 +17,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightprint.fingerprint.model import Lines
-from weightprint.fingerprint.projection import BINS
 from weightprint.grouping import grouped
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.evidence import Training
@@ -28,6 +26,7 @@ from weightprint.lineage.statistics import Doubles, is_testable, squared
 from weightprint.results import Fork, Side
 
 from .alignment import Alignment
+from .moves import Moves
 
 MOST_MATRICES = 256
 MOST_LINES = 1 << 15
@@ -46,19 +45,17 @@ class LineChanges:
     size: Doubles
     halves: tuple[Doubles, Doubles]
     """Two independent estimates of each line's d, from half of the bins each."""
+    moved: Doubles
+    """Their mean."""
     rounding: Doubles
 
     @classmethod
-    def between(cls, link: Link, a: Lines, b: Lines, length: int) -> "LineChanges":
-        before, after = squared(a.norms), squared(b.norms)
-        bins = squared(b.sketches - a.sketches).reshape(len(a), 2, BINS // 2)
-        first, second = 2 * bins.sum(axis=2).T
-        rounding = squared(np.maximum(a.noise, b.noise))
-        return cls(link, length, after - before, (before + after) / 2, (first, second), rounding)
-
-    @property
-    def moved(self) -> Doubles:
-        return (self.halves[0] + self.halves[1]) / 2
+    def of(cls, link: Link, length: int, moves: Moves, lines: slice) -> "LineChanges":
+        before, after = (squared(norms[lines]) for norms in moves.norms)
+        first, second = moves.halves[:, lines]
+        rounding = squared(np.maximum(*(noise[lines] for noise in moves.noise)))
+        growth, size, halves = after - before, (before + after) / 2, (2 * first, 2 * second)
+        return cls(link, length, growth, size, halves, first + second, rounding)
 
 
 def line_changes(found: Alignment) -> list[LineChanges]:
@@ -73,15 +70,10 @@ def line_changes(found: Alignment) -> list[LineChanges]:
     tensors = (found.b.tensors[name] for name in sorted({link.b.name for link in links}))
     chosen = {tensor.name for tensor in spread(filter(is_testable, tensors), MOST_MATRICES)}
     changes = (
-        LineChanges.between(
-            view,
-            view.a.load(found.a, MOST_LINES),
-            view.b.load(found.b, MOST_LINES),
-            view.b.length(found.b),
-        )
-        for link in links
-        if link.b.name in chosen
-        for view in ([link, link.across()] if link.is_plain else [link])
+        LineChanges.of(view, view.b.length(found.b), moves, moves.lines(run, MOST_LINES))
+        for moves, group in found.moves.of(link for link in links if link.b.name in chosen)
+        for link in group
+        for view, run in zip((link, link.across()), moves.runs[link], strict=False)
     )
     return [each for each in changes if each.moved.any() and each.size.any()]
 
