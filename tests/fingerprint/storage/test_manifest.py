@@ -168,3 +168,11 @@ def test_comparing_stored_models_does_not_import_numba(tmp_path):
     weightprint.index(save(tmp_path / "model", ARRAYS))
     code = "import sys, weightprint; weightprint.compare('model', 'model'); print(*sys.modules)"
     assert "numba" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+
+async def test_a_manifest_written_in_pieces_is_one_compact_document(model, monkeypatch):
+    monkeypatch.setattr("weightprint.fingerprint.storage.manifest.WRITTEN_ENTRIES", 4)
+    content = model[0].to_bytes()
+    text = gzip.decompress(content).decode()
+    assert text == json.dumps(json.loads(text), separators=(",", ":"))
+    assert Manifest.from_bytes(content, "manifest") == model[0]

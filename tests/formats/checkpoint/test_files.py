@@ -8,6 +8,7 @@ from tests.support import models
 from tests.support.checkpoints import names_in, plan, write_gguf
 from tests.support.servers import RangeServer
 from weightprint.errors import FormatError
+from weightprint.formats import limits
 
 
 def weights(*names):
@@ -208,3 +209,10 @@ def test_weights_quantized_with_an_imatrix_are_not_the_imatrix(tmp_path, name):
     write_gguf(tmp_path / name, {"w": np.ones(4, "f4")})
     (tmp_path / "m-imatrix.gguf").write_bytes(b"never opened")
     assert plan(tmp_path).files == (name,)
+
+
+def test_an_index_of_too_many_tensors_is_refused_before_any_shard_is_read(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TENSORS", 2)
+    names = index(**dict.fromkeys("abc", "one.safetensors"))
+    with pytest.raises(FormatError, match="number of tensors is 3, over the limit of 2"):
+        plan({"model.safetensors.index.json": names, "one.safetensors": b"never opened"})

@@ -5,9 +5,9 @@ import hashlib
 import json
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -24,6 +24,9 @@ VERSIONS = {"format": FORMAT_VERSION, "projection": PROJECTION_VERSION}
 UPGRADES: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 """For each older format version, the step that rewrites its document as the next version's."""
 PART_KEYS = ("name", "size", "sha256", "extents")
+GZIP_WINDOW = 16 + zlib.MAX_WBITS
+WRITTEN_ENTRIES = 4096
+_compact = partial(json.dumps, separators=(",", ":"))
 _summary_fields = attrgetter(*(field.name for field in fields(TensorSummary)))
 
 
@@ -57,19 +60,31 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         """JSON in gzip, whose checksum shows up damage at every load."""
-        document = {
+        packer = zlib.compressobj(1, wbits=GZIP_WINDOW)
+        return b"".join(
+            [*(packer.compress(text.encode()) for text in self._json()), packer.flush()]
+        )
+
+    def _json(self) -> Iterator[str]:
+        """In pieces, so that the text of many tensors is never held whole."""
+        head = {
             "format": VERSIONS["format"],
             "projection": self.projection,
             "hints": asdict(self.hints),
             "skipped": [asdict(skipped) for skipped in self.skipped],
             "parts": [{key: getattr(part, key) for key in PART_KEYS} for part in self.parts],
-            "tensors": [(*_summary_fields(entry[0]), *entry[1:4]) for entry in self.entries],
         }
+        yield _compact(head).removesuffix("}") + ',"tensors":['
+        for start in range(0, len(self.entries), WRITTEN_ENTRIES):
+            entries = self.entries[start : start + WRITTEN_ENTRIES]
+            rows = [(*_summary_fields(entry[0]), *entry[1:4]) for entry in entries]
+            yield "," * bool(start) + _compact(rows)[1:-1]
+        yield "]"
         if checksums := {part.name: part.checksums.hex() for part in self.parts if part.checksums}:
-            document["checksums"] = checksums
+            yield ',"checksums":' + _compact(checksums)
         if names := [entry.summary.name for entry in self.entries if entry.has_column_noise]:
-            document["column_noise"] = names
-        return gzip.compress(json.dumps(document, separators=(",", ":")).encode(), 1, mtime=0)
+            yield ',"column_noise":' + _compact(names)
+        yield "}"
 
     @classmethod
     def from_bytes(cls, content: bytes, location: str) -> "Manifest":
@@ -78,14 +93,14 @@ class Manifest:
         Raises `StoreError`, naming `location`, if the manifest is damaged or too new.
         """
         try:
-            document = json.loads(gzip.decompress(content))
+            document = json.loads(gzip.decompress(content).decode())
             _refuse_newer(document, location)
             for version in range(document["format"], VERSIONS["format"]):
                 document = UPGRADES[version](document)
             hints, checksums = document.get("hints", {}), document.get("checksums", {})
             column_noise = set(document.get("column_noise", ()))
             return cls(
-                entries=tuple(_entry(column_noise, *row) for row in document["tensors"]),
+                entries=tuple(_entry(column_noise, *row) for row in _drained(document["tensors"])),
                 parts=tuple(_part(checksums, **part) for part in document["parts"]),
                 skipped=tuple(Skipped(**skipped) for skipped in document.get("skipped", ())),
                 hints=Hints(**{name: _frozen(hint) for name, hint in hints.items()}),
@@ -102,6 +117,13 @@ def _refuse_newer(document: dict[str, Any], location: str) -> None:
                 f"{location} has {name} version {document[name]}, and this Weightprint reads "
                 f"up to {known}. Upgrade prefect-weightprint."
             )
+
+
+def _drained(rows: list[Any]) -> Iterator[Any]:
+    """Each row in turn, which the list then no longer holds."""
+    for place, row in enumerate(rows):
+        rows[place] = None
+        yield row
 
 
 def _frozen(value: Any) -> Any:
@@ -125,7 +147,7 @@ def write_tokens(tokens: Sequence[str], write: Write, prefix: str = "") -> Manif
     """Store a vocabulary. The result is merged like that of a shard."""
     writer = PartWriter(write, prefix)
     if tokens:
-        packed = zlib.compress(json.dumps(list(tokens), separators=(",", ":")).encode(), 1)
+        packed = zlib.compress(_compact(list(tokens)).encode(), 1)
         writer.append("tokens", np.frombuffer(packed, np.uint8))
     return Manifest((), writer.close())
 

@@ -76,6 +76,9 @@ def _check_repeats(location: str, tensors: Collection[StoredTensor]) -> None:
 
 async def _read_headers(source: Source, component: Component) -> list[tuple[Container, Header]]:
     count = 0
+    check_limit(
+        source.location, "the number of tensors", len(component.weight_map), limits.MAX_TENSORS
+    )
 
     async def read(name: str) -> tuple[Container, Header] | None:
         nonlocal count

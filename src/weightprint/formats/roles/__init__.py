@@ -129,13 +129,19 @@ def _in_layer(stack: str, layer: int, words: list[str], expert: int | None, is_b
         words = _t5_words(stack, words[1:])
     is_cross = any(w in names.CROSS_ATTENTION or w.startswith("cross_attn_") for w in words)
     words, expert, kind = _without_experts(words, expert)
+    projection, is_cross, part = _part_of_layer(tuple(words), kind, is_cross)
+    return Role(stack, layer, projection, expert, is_bias, is_cross, part)
+
+
+@lru_cache
+def _part_of_layer(words: tuple[str, ...], kind: str, is_cross: bool) -> tuple[str, bool, str]:
+    """The same in every layer and expert, so their roles share its strings."""
     before, part = _look_up(_plain_words(words), names.IN_LAYER)
     if part is None:
         before, part = before[:-1], "".join(before[-1:])
     elif part == "cross_attn_norm":
         is_cross, part = True, "attn_norm"
-    path = ".".join([*before, part + kind])
-    return Role(stack, layer, _projection(part), expert, is_bias, is_cross, path)
+    return _projection(part), is_cross, ".".join([*before, part + kind])
 
 
 def _t5_words(stack: str, words: list[str]) -> list[str]:

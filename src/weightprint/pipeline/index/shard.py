@@ -10,7 +10,7 @@ from weightprint.errors import DamagedStoreError, MissingFileError, StoreChanged
 from weightprint.fingerprint.stream.loop import fingerprint_matrices
 from weightprint.sources.base import Source
 from weightprint.store.files import checksum
-from weightprint.store.records import dump, load
+from weightprint.store.records import dump
 from weightprint.store.store import Store
 
 from .types import ShardPlan, ShardRef, ShardResult, Stamp
@@ -71,7 +71,10 @@ def _stored_plan(store: Store, shard: ShardRef) -> ShardPlan:
         raise StoreChangedError.of(f"the plan for {shard.file}") from None
     if not shard.folder.endswith(checksum(content)):
         raise DamagedStoreError.of(f"{store.files.label}/{shard.plan_path}")
-    return load(ShardPlan, content, shard.plan_path)
+    try:
+        return ShardPlan.from_bytes(content)
+    except ValueError:
+        raise DamagedStoreError.of(shard.plan_path) from None
 
 
 async def _fingerprint(store: Store, source: Source, shard: ShardRef, on_bytes: OnBytes) -> None:

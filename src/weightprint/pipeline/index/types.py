@@ -1,12 +1,17 @@
 """What passes between the steps of indexing: small references that can be pickled."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from weightprint.base17.write import ShardOutput
 from weightprint.errors import SourceChangedError, UsageError
 from weightprint.formats.checkpoint.updates import Update
-from weightprint.formats.model import Adapter, Shard
+from weightprint.formats.model import Adapter, Matrix, Shard
 from weightprint.sources.base import File, Source
 from weightprint.sources.spec import public_form
 from weightprint.store.naming import NameRequest, is_storable
@@ -89,6 +94,21 @@ class ShardPlan:
     shard: Shard
     allow_nonfinite: bool
     versions: dict[str, int]
+
+    @staticmethod
+    def from_bytes(content: bytes) -> "ShardPlan":
+        """Each matrix is built as it is parsed: a tree of the whole JSON is thrice their size."""
+        matrix, plan = _adapters()
+
+        def build(members: dict[str, Any]) -> object:
+            return matrix.validate_python(members) if "spans" in members else members
+
+        return plan.validate_python(json.loads(content, object_hook=build))
+
+
+@cache
+def _adapters() -> tuple[TypeAdapter[Matrix], TypeAdapter[ShardPlan]]:
+    return TypeAdapter(Matrix), TypeAdapter(ShardPlan)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
