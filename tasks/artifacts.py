@@ -11,7 +11,8 @@ from prefect.artifacts import acreate_markdown_artifact
 
 from weightprint.blocks import WeightprintStore
 from weightprint.pipeline.lineage import compare_models, get_lineage
-from weightprint.pipeline.watch.recheck import Outcome, claims_in_doubt
+from weightprint.pipeline.watch.recheck import Outcome, claims_touched
+from weightprint.reports.families import IN_DOUBT
 from weightprint.reports.markdown import index_markdown, pair_markdown
 from weightprint.reports.rechecks import HEADINGS, outcomes_markdown, outcomes_sentence
 from weightprint.reports.verdicts import claim_sentence, indexed_sentence
@@ -77,7 +78,8 @@ async def publish_outcomes(
         if outcome.status != "unchanged":
             line = f"{outcome.name or outcome.source}: {HEADINGS[outcome.status]}. {outcome.detail}"
             log.info("%s", printable(line.strip()))
-    claims = await run_sync(claims_in_doubt, opened, outcomes)
+    touched = await run_sync(claims_touched, opened, outcomes)
+    claims = [claim for claim in touched if claim.status in IN_DOUBT]
     for claim in claims:
         log.warning("%s", printable(f"{claim_sentence(claim)} {claim.reason}"))
     await publish(opened, outcomes_markdown(outcomes, claims), "reindex-catalog")
@@ -90,18 +92,16 @@ def _around(store: Store, pair: Pair) -> Lineage:
     for version in map(store.version, (pair.b, pair.a)):
         # An older version is in no tree.
         if version.current and not (pair.verdict == "related" and known.models):
-            more = get_lineage(store, version.label, every_pair=False)
-            known = Lineage(
-                **{
-                    f.name: _union(getattr(known, f.name), getattr(more, f.name))
-                    for f in fields(more)
-                }
-            )
+            known = _union(known, get_lineage(store, version.label, every_pair=False))
     return known
 
 
-def _union(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (*first, *(each for each in second if each not in first))
+def _union(first: Lineage, second: Lineage) -> Lineage:
+    def joined(name: str) -> tuple[Any, ...]:
+        known = getattr(first, name)
+        return (*known, *(each for each in getattr(second, name) if each not in known))
+
+    return Lineage(**{field.name: joined(field.name) for field in fields(Lineage)})
 
 
 def _nearest(name: str, pairs: Sequence[Pair], lineage: Lineage) -> str | None:

@@ -9,6 +9,7 @@ from prefect.events import emit_event
 
 from weightprint.blocks import WeightprintStore
 from weightprint.pipeline.lineage import claims_around
+from weightprint.reports.families import closest_first
 from weightprint.results import Model, Pair
 from weightprint.tasks.naming import asset_key
 from weightprint.tasks.policy import open_store
@@ -29,9 +30,7 @@ async def announce_model(
     model: Model, pairs: Sequence[Pair], *, store: WeightprintStore | None = None
 ) -> None:
     """Emit the model as an asset, that it is indexed, and each claim that it puts in doubt."""
-    closest = sorted(
-        (pair for pair in pairs if pair.verdict == "related"), key=lambda p: -(p.similarity or 0)
-    )[:MOST_RELATIVES]
+    closest = closest_first(pair for pair in pairs if pair.verdict == "related")[:MOST_RELATIVES]
     upstream = (getattr(pair, pair.upstream) for pair in closest if pair.upstream)
     inputs: list[str | Asset] = [asset_key("sources", model.source)]
     inputs += [asset_key("models", name) for name in upstream if name != model.name]

@@ -1,16 +1,17 @@
 """A lineage as families of labelled links, for every tree and graph to draw."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from weightprint.grouping import DisjointSets, grouped
 from weightprint.reports import operations as done
-from weightprint.reports.wording import figure, natural, relation
+from weightprint.reports.wording import figure, merge_label, natural, relation
 from weightprint.results import Basis, Claim, Edge, Lineage, MergeMethod, Operation, Pair, Side
 
-CLAIM_ORDER = ("contradicted", "doubtful", "unchecked", "confirmed")
+IN_DOUBT = ("contradicted", "doubtful")
+CLAIM_ORDER = (*IN_DOUBT, "unchecked", "confirmed")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,10 @@ class FamilyLink:
         return "b" if self.pair and self.pair.b == self.start else "a"
 
     @property
+    def is_directed(self) -> bool:
+        return self.style != "undirected"
+
+    @property
     def is_merge(self) -> bool:
         return self.weight is not None or self.method is not None
 
@@ -42,12 +47,12 @@ class FamilyLink:
     def label(self) -> str:
         words = relation(self.pair, self.start_side)
         if self.is_merge:
-            words = f"{self.method or ''} merge".lstrip()
+            words = merge_label(self.method)
         if self.weight is not None:
             words += f" weight {figure(self.weight)}"
         if self.operations:
             words += f", {done.labels(self.operations)}"
-        if self.style == "undirected" and self.pair and self.pair.kind != "identical":
+        if not self.is_directed and self.pair and self.pair.kind != "identical":
             return words if self.pair.upstream else f"{words}, direction unknown"
         if self.basis != "measured":
             return f"{words}, {'declared' if self.basis == 'declared' else 'measured and declared'}"
@@ -56,8 +61,17 @@ class FamilyLink:
     @property
     def described(self) -> str:
         """The link as seen from its end."""
-        lead = "relative of" if self.style == "undirected" else "from"
+        lead = "from" if self.is_directed else "relative of"
         return f"{lead} {self.start}: {self.label}"
+
+    def between(self, nodes: Mapping[str, str]) -> "FamilyLink":
+        """The link between the nodes that stand for its ends, where training runs are folded."""
+        return replace(self, start=nodes[self.start], end=nodes[self.end])
+
+    def step_notes(self, steps: Mapping[str, int | None]) -> list[str]:
+        """Which checkpoints it joins, given the step of each that is folded into its run."""
+        ends = ("from", self.start), ("to", self.end)
+        return [f"{way} step {steps[name]}" for way, name in ends if name in steps]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,10 +87,24 @@ class Family:
     @property
     def roots(self) -> list[str]:
         """The members with no known parent, those with children first."""
-        directed = [link for link in self.links if link.style != "undirected"]
+        directed = [link for link in self.links if link.is_directed]
         parents, children = {link.start for link in directed}, {link.end for link in directed}
         orphans = (member for member in self.members if member not in children)
         return sorted(orphans, key=lambda member: member not in parents)
+
+    def generations(self) -> Counter[int]:
+        """How many members lie at each depth: the longest path of links that leads to them.
+
+        Links with no direction can close a loop. A depth then reaches the number of members.
+        """
+        depths = dict.fromkeys(self.members, 0)
+        for _ in self.members:
+            before = dict(depths)
+            for link in self.links:
+                depths[link.end] = max(depths[link.end], depths[link.start] + 1)
+            if depths == before:
+                break
+        return Counter(depths.values())
 
 
 def families(lineage: Lineage) -> list[Family]:
@@ -118,11 +146,15 @@ def around(family: Family, name: str, limit: int) -> Family:
         fresh = dict.fromkeys(other for other in neighbours[member] if other not in kept)
         kept += list(fresh)[: limit - len(kept)]
     links = (link for link in family.links if link.start in kept and link.end in kept)
-    return Family(tuple(sorted(kept, key=natural)), tuple(links), family.unread, family.imported)
+    return replace(family, members=tuple(sorted(kept, key=natural)), links=tuple(links))
 
 
 def worst_first(claims: Iterable[Claim]) -> list[Claim]:
     return sorted(claims, key=lambda c: (CLAIM_ORDER.index(c.status), c.model, c.parent))
+
+
+def closest_first(pairs: Iterable[Pair]) -> list[Pair]:
+    return sorted(pairs, key=lambda pair: -(pair.similarity or 0))
 
 
 def _joining(pairs: Iterable[Pair], groups: DisjointSets) -> list[FamilyLink]:

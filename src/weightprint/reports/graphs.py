@@ -3,10 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from graphlib import CycleError, TopologicalSorter
 
-from weightprint.grouping import grouped
 from weightprint.reports.families import Family
 from weightprint.reports.wording import printable
 
@@ -53,13 +50,10 @@ def dot(families: Sequence[Family]) -> str:
 
 def _direction(families: Sequence[Family]) -> str:
     """Generations go down, unless that would put more side by side than going across does."""
-    depths = {name: 0 for family in families for name in family.members}
-    starts = grouped((link for f in families for link in f.links), lambda link: link.end)
-    before = {name: [link.start for link in starts.get(name, ())] for name in depths}
-    with suppress(CycleError):  # Links with no direction can close a loop.
-        for name in TopologicalSorter(before).static_order():
-            depths[name] = max((depths[start] + 1 for start in before[name]), default=0)
-    sizes = Counter(depths.values())
+    generations = [family.generations() for family in families]
+    sizes = sum(generations, Counter[int]())
+    if any(max(each) >= each.total() for each in generations):  # A loop has no generations.
+        sizes = Counter({0: sizes.total()})
     # Going across, a label stands between each two generations.
     return "TD" if max(sizes.values(), default=0) <= max(FEW_NODES, 2 * len(sizes) - 1) else "LR"
 

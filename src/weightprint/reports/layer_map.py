@@ -3,12 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from weightprint.formats.roles import role_of
+from weightprint.formats.roles import Layer, layer_of
 from weightprint.grouping import grouped
 from weightprint.results import Pair
-
-Layer = tuple[str, int]
-"""A stack and a number in it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +24,7 @@ def stack_maps(pair: Pair) -> list[StackMap]:
     if not pair.layer_map:
         return []
     numbers = set(pair.layer_map)
-    ends = {(_layer(t.a), _layer(t.b)) for t in pair.tensors if t.rows > 1}
+    ends = {(layer_of(t.a), layer_of(t.b)) for t in pair.tensors if t.rows > 1}
     links = sorted((b, a) for a, b in ends if a and b and (a[1], b[1]) in numbers)
     if not links:
         return [StackMap("", tuple(sorted(numbers, key=lambda link: link[::-1])))]
@@ -42,13 +39,10 @@ def stack_maps(pair: Pair) -> list[StackMap]:
     return found + [StackMap(n, (), only_a.get(n, ()), only_b.get(n, ())) for n in unlinked]
 
 
-def _layer(name: str) -> Layer | None:
-    role = role_of(name)
-    return None if role.layer is None else (role.stack, role.layer)
-
-
 def _alone(unmatched: Iterable[str], matched: set[Layer | None]) -> dict[str, tuple[int, ...]]:
     """By stack, the layers in which no matrix has a counterpart."""
-    layers = sorted({each for name in unmatched if (each := _layer(name)) and each not in matched})
+    layers = sorted(
+        {each for name in unmatched if (each := layer_of(name)) and each not in matched}
+    )
     by_stack = grouped(layers, lambda layer: layer[0])
     return {stack: tuple(number for _, number in found) for stack, found in by_stack.items()}

@@ -1,13 +1,12 @@
 """Markdown for Prefect's dashboard, which draws Mermaid and PNG data images but no inline SVG."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from weightprint.errors import first_few
 from weightprint.reports import wording
 from weightprint.reports.drift_grid import drift_grid
-from weightprint.reports.families import Family, around, families, worst_first
+from weightprint.reports.families import Family, around, closest_first, families, worst_first
 from weightprint.reports.graphs import FEW_NODES, mermaid
 from weightprint.reports.licenses import UNDECLARED, license_trails
 from weightprint.reports.operations import label
@@ -19,7 +18,6 @@ from weightprint.results import Claim, Diff, Explanation, Lineage, Model, Pair
 MOST_ROWS = 20
 MOST_NODES = 30
 LONGEST_TEXT = 600
-PICTURE_INCHES = 6.5
 # Inline markup, and what would start a list.
 MARKUP = r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=\d)[.)](?= )"
 # What a renderer turns into a link by itself. No escape prevents that, but a code span does.
@@ -76,7 +74,6 @@ def index_markdown(
     """The summary of one indexed model. `nearest` is its closest pair, in detail."""
     facts = [model.id[:12], model.version, model.shards, f"{model.tensors:,}"]
     facts += [wording.magnitude(model.parameters), f"{model.bytes_read:,}"]
-    closest = sorted(pairs, key=lambda pair: -(pair.similarity or 0))
     claims = (claim for claim in lineage.claims if claim.model == model.name)
     skipped = ((tensor.name, tensor.reason) for tensor in model.skipped)
     none = escape(relatives_sentence(model, lineage))
@@ -89,7 +86,7 @@ def index_markdown(
         section("Claimed against measured", claims_table(claims)),
         section("Family", _family_graph(lineage, model.name)),
         section("Licences", _licences(lineage, model.name)),
-        section("Relatives", *((_pairs_table(closest), TERMS) if closest else (none,))),
+        section("Relatives", *((_pairs_table(closest_first(pairs)), TERMS) if pairs else (none,))),
         _pair_detail(nearest) if nearest else "",
         section("Skipped tensors", table(["tensor", "reason"], skipped)),
     )
@@ -120,11 +117,7 @@ def graph(family: Family, name: str, *, highlight: bool = False) -> str:
 
 def _fits(family: Family) -> bool:
     """The column shrinks a graph to its width: that of a few models, or of two generations."""
-    depths = dict.fromkeys(family.members, 0)
-    for _ in family.members:
-        for link in family.links:
-            depths[link.end] = max(depths[link.end], depths[link.start] + 1)
-    sizes = Counter(depths.values())
+    sizes = family.generations()
     return len(sizes) <= 2 or max(sizes.values()) <= FEW_NODES
 
 
@@ -202,7 +195,7 @@ def _heat_map(pair: Pair) -> str:
     return blocks(
         escape(f"How far {pair.b} is from {pair.a}. The largest drift is {grid.peak}."),
         "A matrix's drift is estimated, typically to 1 or 2%. That of a bias or a norm is exact.",
-        f"![Heat map of drift by layer and projection]({data_url(heat_map(grid, PICTURE_INCHES))})",
+        f"![Heat map of drift by layer and projection]({data_url(heat_map(grid))})",
     )
 
 

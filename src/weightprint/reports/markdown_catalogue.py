@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from weightprint.grouping import grouped
 from weightprint.reports import wording
-from weightprint.reports.families import Family, FamilyLink, families
+from weightprint.reports.families import IN_DOUBT, Family, FamilyLink, families
 from weightprint.reports.markdown import (
     KEY,
     blocks,
@@ -39,7 +39,7 @@ def catalogue_markdown(lineage: Lineage, store: str) -> str:
     alone = [models[n] for f in found if not f.links for n in f.members if n not in unsettled]
     damaged = sum(each.damaged for each in lineage.unread)
     doubts = in_doubt(lineage.claims)
-    others = [claim for claim in lineage.claims if claim.status in ("confirmed", "unchecked")]
+    others = [claim for claim in lineage.claims if claim.status not in IN_DOUBT]
     size = f"{counted(len(models), 'model')} and {counted(len(related), 'family', 'families')}"
     return blocks(
         "# Catalogue",
@@ -126,10 +126,10 @@ def _folded(family: Family, models: Mapping[str, Model]) -> Family:
         if len(run) > 1:
             steps = f"steps {models[run[0]].step} to {models[run[-1]].step}"
             node |= dict.fromkeys(run, f"{len(run)} checkpoints, {steps} ({run[-1]})")
+    hidden = {name: models[name].step for name in node if node[name] != name}
     links: dict[tuple[str, str], FamilyLink] = {}
     for link in family.links:
-        if (start := node[link.start]) != (end := node[link.end]):
-            ends = ("from", link.start), ("to", link.end)
-            steps = "".join(f", {way} step {models[n].step}" for way, n in ends if node[n] != n)
-            links.setdefault((start, end), replace(link, start=start, end=end, steps=steps))
+        if (moved := link.between(node)).start != moved.end:
+            notes = "".join(f", {note}" for note in link.step_notes(hidden))
+            links.setdefault((moved.start, moved.end), replace(moved, steps=notes))
     return replace(family, members=tuple(dict.fromkeys(node.values())), links=tuple(links.values()))

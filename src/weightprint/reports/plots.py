@@ -19,23 +19,24 @@ from weightprint.reports.wording import printable, projection_labels, shortened
 # Viridis rises evenly in lightness, so it reads with any colour vision and in grey.
 COLOURS = "viridis"
 UNCHANGED = (0.5, 0.5, 0.5, 0.2)
-WIDTH_INCHES = 10
-MOST_TICKS = 32
+# The dashboard's column.
+WIDTH_INCHES = 6.5
+MOST_TICKS = 21
 MOST_PANELS = 8
 
 
-def heat_map(grid: DriftGrid, width: float = WIDTH_INCHES) -> Figure:
+def heat_map(grid: DriftGrid) -> Figure:
     """Projections down and layers across: a panel a stack, on one colour scale."""
     stacks = grid.largest(MOST_PANELS)
     heights = [len(stack.projections) for stack in stacks]
-    figure = _figure(0.3 * sum(heights) + 0.7 * len(stacks), width)
+    size = WIDTH_INCHES, 0.3 * sum(heights) + 0.7 * len(stacks)
+    figure = Figure(figsize=size, layout="constrained")
     panels = figure.subplots(len(stacks), squeeze=False, height_ratios=heights)[:, 0]
     scale = _colour_bar(figure, grid.scale)
     for axes, stack in zip(panels, stacks, strict=True):
         _draw_cells(axes, [stack.row(projection) for projection in stack.projections], scale)
-        most = round(MOST_TICKS * width / WIDTH_INCHES)
-        _label(axes.xaxis, f"{stack.name} layer", stack.layers, most)
-        _label(axes.yaxis, "", projection_labels(stack.projections), MOST_TICKS)
+        _label(axes.xaxis, f"{stack.name} layer", stack.layers)
+        _label(axes.yaxis, "", projection_labels(stack.projections))
     return figure
 
 
@@ -44,10 +45,6 @@ def data_url(figure: Figure) -> str:
     with warnings.catch_warnings(action="ignore"):  # the font may lack a glyph of a stack's name
         figure.savefig(picture, format="png", dpi=100)
     return f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
-
-
-def _figure(height: float, width: float = WIDTH_INCHES) -> Figure:
-    return Figure(figsize=(width, height), layout="constrained")
 
 
 def _colour_bar(figure: Figure, scale: Scale) -> ScalarMappable:
@@ -71,8 +68,8 @@ def _draw_cells(axes: Axes, cells: Sequence[Sequence[float]], scale: ScalarMappa
     _unframe(axes)
 
 
-def _label(axis: Axis, title: str, ticks: Sequence[object], most: int) -> None:
-    step = math.ceil(len(ticks) / most)
+def _label(axis: Axis, title: str, ticks: Sequence[object]) -> None:
+    step = math.ceil(len(ticks) / MOST_TICKS)
     labels = [printable(str(tick)) for tick in ticks[::step]]
     axis.set_ticks(range(0, len(ticks), step), labels, parse_math=False)
     axis.set_label_text(shortened(printable(title.strip()), 60), parse_math=False)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from weightprint.pipeline.watch.recheck import Outcome, Status
-from weightprint.reports.markdown import claims_table, section, table
+from weightprint.reports.markdown import blocks, claims_table, section, table
 from weightprint.reports.verdicts import doubts_sentence
 from weightprint.reports.wording import counted
 from weightprint.results import Claim
@@ -31,13 +31,16 @@ def outcomes_sentence(outcomes: Sequence[Outcome], claims: Sequence[Claim] = ())
 
 
 def outcomes_markdown(outcomes: Sequence[Outcome], claims: Sequence[Claim] = ()) -> str:
-    blocks = [outcomes_sentence(outcomes, claims), section("Claims in doubt", claims_table(claims))]
-    for status, heading in HEADINGS.items():
-        rows = [
+    def listing(status: Status) -> str:
+        rows = (
             (o.name or "", o.source, o.detail or f"{counted(o.bytes_read, 'byte')} read")
             for o in outcomes
             if o.status == status
-        ]
-        if rows:
-            blocks += [f"## {heading.capitalize()}", table(["model", "source", "detail"], rows)]
-    return "\n\n".join(filter(None, blocks))
+        )
+        return section(HEADINGS[status].capitalize(), table(["model", "source", "detail"], rows))
+
+    return blocks(
+        outcomes_sentence(outcomes, claims),
+        section("Claims in doubt", claims_table(claims)),
+        *map(listing, HEADINGS),
+    )

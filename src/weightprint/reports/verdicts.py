@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterable
 
 from weightprint.reports import wording
-from weightprint.reports.families import worst_first
+from weightprint.reports.families import IN_DOUBT, worst_first
 from weightprint.reports.operations import labels
 from weightprint.reports.wording import counted, figure
 from weightprint.results import Claim, Lineage, Model, Pair
 
 
 def in_doubt(claims: Iterable[Claim]) -> list[Claim]:
-    return worst_first(claim for claim in claims if claim.status in ("contradicted", "doubtful"))
+    return worst_first(claim for claim in claims if claim.status in IN_DOUBT)
 
 
 def doubts_sentence(claims: Iterable[Claim]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from weightprint.errors import first_few
+from weightprint.reports.wording import verdict_label
 from weightprint.results import Reading, Verification
 
 BASES = {
@@ -14,8 +15,7 @@ BASES = {
 
 def headline(result: Verification) -> str:
     pair = result.pair
-    found = ", ".join(filter(None, (pair.verdict, pair.kind)))
-    return f"{'OK' if result.ok else 'FAILED'}: {pair.b} against {pair.a} ({found})"
+    return f"{'OK' if result.ok else 'FAILED'}: {pair.b} against {pair.a} ({verdict_label(pair)})"
 
 
 def details(result: Verification) -> Iterator[str]:

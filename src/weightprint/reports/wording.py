@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from weightprint.errors import first_few
+from weightprint.grouping import grouped
 from weightprint.reports.layer_map import StackMap, stack_maps
 from weightprint.results import Diff, Model, Pair, RowChange, Shift, Side, UnseenFork
 
@@ -132,6 +132,10 @@ def shift_label(shift: Shift) -> str:
     return f"{shift.stack} {projection_label(shift.projection)}".strip()
 
 
+def merge_label(method: str | None) -> str:
+    return f"{method} merge" if method else "merge"
+
+
 def verdict_label(pair: Pair) -> str:
     return f"{pair.verdict}, {pair.kind}" if pair.kind else pair.verdict
 
@@ -225,10 +229,10 @@ def diff_note(diff: Diff) -> str:
 
 def rows_sentence(changes: Iterable[RowChange]) -> str:
     """The most changed rows, by tensor."""
-    rows = defaultdict(list)
-    for change in changes:
-        rows[change.tensor].append(str(change.row))
-    return "; ".join(f"{tensor} row {', '.join(numbers)}" for tensor, numbers in rows.items())
+    return "; ".join(
+        f"{tensor} row {', '.join(str(change.row) for change in rows)}"
+        for tensor, rows in grouped(changes, lambda change: change.tensor).items()
+    )
 
 
 def diff_table(diff: Diff) -> tuple[list[str], list[list[str]]]:

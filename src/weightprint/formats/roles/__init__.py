@@ -14,6 +14,9 @@ _STACK_INDEX = re.compile(r"\[(\d{1,9})\]$")
 _NUMBER = re.compile(r"[0-9]{1,9}")
 _NORM = re.compile(r"norm|(^|[._])(ln|bn)([\d._]|$)", re.IGNORECASE)
 
+Layer = tuple[str, int]
+"""A stack and a number in it."""
+
 
 @dataclass(frozen=True, slots=True)
 class Role:
@@ -41,6 +44,11 @@ def role_of(name: str) -> Role:
     if at is None:
         return _outside_layers(words, index, is_bias)
     return _in_layer(_stack(words[:at]), int(words[at]), words[at + 1 :], index, is_bias)
+
+
+def layer_of(name: str) -> Layer | None:
+    role = role_of(name)
+    return None if role.layer is None else (role.stack, role.layer)
 
 
 def roles_of(model_names: Iterable[str]) -> dict[str, Role]:

@@ -196,14 +196,11 @@ async def recheck(
     return replace(outcome, status="unchanged")
 
 
-def claims_in_doubt(store: Store, outcomes: Iterable[Outcome]) -> list[Claim]:
-    """The doubtful and contradicted claims that a new or changed model makes, or is named in."""
+def claims_touched(store: Store, outcomes: Iterable[Outcome]) -> list[Claim]:
+    """The claims that a new or changed model makes, or is named in."""
     names = {outcome.name for outcome in outcomes if outcome.status in ("new", "changed")}
-    return [
-        claim
-        for claim in (get_lineage(store).claims if names else ())
-        if claim.status in ("doubtful", "contradicted") and names & {claim.model, claim.parent}
-    ]
+    claims = get_lineage(store).claims if names else ()
+    return [claim for claim in claims if names & {claim.model, claim.parent}]
 
 
 def _catalogued(store: Store, request: IndexRequest) -> Version | None:

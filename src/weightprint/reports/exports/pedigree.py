@@ -57,17 +57,11 @@ def descents(lineage: Lineage) -> dict[str, Descent]:
     claims = defaultdict(list, grouped(lineage.claims, lambda claim: claim.model))
     for link in (link for family in families(lineage) for link in family.links):
         incoming[link.end].append(link)
-        if link.style == "undirected":
+        if not link.is_directed:
             incoming[link.start].append(replace(link, start=link.end, end=link.start))
     pairs = {frozenset((pair.a, pair.b)): pair for pair in lineage.pairs}
     unread = {each.name: each.reason for each in lineage.unread}
     trails = license_trails(lineage)
-
-    def ancestors(name: str) -> list[str]:
-        found = [name]
-        for each in found:
-            found += {x.start for x in incoming[each] if x.style != "undirected"} - set(found)
-        return found[1:]
 
     def descent(model: Model) -> Descent:
         name = model.name
@@ -75,7 +69,7 @@ def descents(lineage: Lineage) -> dict[str, Descent]:
         parents = [x for x in incoming[name] if x.style == "direct" or x.basis != "measured"] or [
             FamilyLink(parent, name, "direct", pairs.get(frozenset((parent, name))), reason=CLAIMED)
             for parent in claimed
-            if parent in ancestors(name)
+            if parent in trails[name].inherited
         ]
         named = {link.start for link in parents}
         relatives = (link for link in incoming[name] if link.start not in named)

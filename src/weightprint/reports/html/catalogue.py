@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from weightprint.grouping import grouped
 from weightprint.lineage.pair.compare import flipped
 from weightprint.reports import operations, wording
-from weightprint.reports.families import Family, FamilyLink, families, worst_first
+from weightprint.reports.families import IN_DOUBT, Family, FamilyLink, families, worst_first
 from weightprint.reports.licenses import license_trails
 from weightprint.results import Lineage, Pair
 
 from .layout import Drawing, Line, draw, name_lines
 from .outline import Branch, outline
-from .runs import Run, folded, moved, runs_of
+from .runs import Run, folded, runs_of
 
-SUSPECT = ("contradicted", "doubtful")
 LONGEST_LABEL = 24
 # Beyond this, a screen of the graph shows little but the lines that pass through it.
 MOST_DRAWN = 40
@@ -53,13 +52,13 @@ class Catalogue:
         self._pairs = {(pair.a, pair.b): pair for pair in lineage.pairs}
         self.families = families(lineage)
         self.links = [link for family in self.families for link in family.links]
-        directed = [link for link in self.links if link.style != "undirected"]
+        directed = [link for link in self.links if link.is_directed]
         self.into = defaultdict(list, grouped(directed, lambda link: link.end))
         self.out_of = defaultdict(list, grouped(directed, lambda link: link.start))
         self.roots = self.out_of.keys() - self.into.keys()
         self.peers: dict[str, dict[str, FamilyLink]] = defaultdict(dict)
         for link in self.links:
-            if link.style == "undirected":
+            if not link.is_directed:
                 self.peers[link.start][link.end] = self.peers[link.end][link.start] = link
 
         self.unread = {each.name: each.reason for each in lineage.unread}
@@ -68,8 +67,8 @@ class Catalogue:
         self.alone = [name for name in lone if name not in self.unread]
         claims = worst_first(lineage.claims)
         self.claims = defaultdict(list, grouped(claims, lambda claim: claim.model))
-        self.suspect = [claim for claim in claims if claim.status in SUSPECT]
-        self.other_claims = [claim for claim in claims if claim.status not in SUSPECT]
+        self.suspect = [claim for claim in claims if claim.status in IN_DOUBT]
+        self.other_claims = [claim for claim in claims if claim.status not in IN_DOUBT]
         self.flags = {claim.model: claim.status for claim in reversed(self.suspect)}
         self.trails = license_trails(lineage)
         self.differences = {n: d for n in self.models if (d := self.trails[n].difference)}
@@ -88,7 +87,7 @@ class Catalogue:
         ends = [(pair.a, pair.b) for pair in self.unsure] + claimed
         found: dict[frozenset[str], tuple[str, str, FamilyLink | None]]
         found = {frozenset((a, b)): (a, b, None) for a, b in ends if self.pair(a, b)}
-        for link in sorted(self.links, key=lambda link: link.style != "undirected"):
+        for link in sorted(self.links, key=lambda link: link.is_directed):
             found[frozenset((link.start, link.end))] = link.start, link.end, link
         yield from found.values()
 
@@ -119,7 +118,7 @@ class Catalogue:
             texts[run.first] = [name_lines(run.name)[-1], f"run of {count}"]
             steps |= run.steps
         labels = [_label(link, steps) for link in links]
-        shown = Family(tuple(members), tuple(moved(link, nodes) for link in links))
+        shown = Family(tuple(members), tuple(link.between(nodes) for link in links))
         return Graph(family, branches, draw(shown, texts, labels), links, members, runs)
 
 
@@ -129,11 +128,9 @@ def _label(link: FamilyLink, steps: Mapping[str, int]) -> Sequence[str]:
     what = operations.labels(link.operations) or (pair and pair.kind) or "related"
     size = f"drift {wording.figure(pair.drift, 2)}" if pair and pair.drift else ""
     if link.is_merge:
-        what = f"{link.method or ''} merge".strip()
+        what = wording.merge_label(link.method)
         size = "" if link.weight is None else f"weight {wording.figure(link.weight)}"
-    ends = ("from", link.start), ("to", link.end)
-    more = ["declared"] * (link.basis == "declared")
-    more += [f"{way} step {steps[name]}" for way, name in ends if name in steps]
+    more = ["declared"] * (link.basis == "declared") + link.step_notes(steps)
     more = more or (wording.changes(pair, link.start_side) if pair else [])
     lines = filter(None, (what, size, ", ".join(more)))
     return [textwrap.shorten(line, LONGEST_LABEL, placeholder=" …") for line in lines]

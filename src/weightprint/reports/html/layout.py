@@ -80,7 +80,7 @@ def draw(
     arcs: list[Arc] = []
     for label, link in enumerate(family.links, len(number)):
         start, end = number[link.start], number[link.end]
-        arcs += (label, start) if link.style == "undirected" else (start, label), (label, end)
+        arcs += (start, label) if link.is_directed else (label, start), (label, end)
 
     columns, routes = _columns(arcs, root), []
     for start, end in arcs:

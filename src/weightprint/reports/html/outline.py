@@ -25,7 +25,7 @@ def outline(nodes: Mapping[str, str], links: Sequence[FamilyLink]) -> list[Branc
     into = grouped(sorted(links, key=lambda link: -(link.weight or 0)), lambda x: nodes[x.end])
 
     def parent(name: str) -> str | None:
-        return next((nodes[x.start] for x in into.get(name, ()) if x.style != "undirected"), None)
+        return next((nodes[x.start] for x in into.get(name, ()) if x.is_directed), None)
 
     children = grouped(dict.fromkeys(nodes.values()), parent)
     top = Branch("", ())

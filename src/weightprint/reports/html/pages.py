@@ -14,7 +14,7 @@ from markupsafe import Markup
 from weightprint.lineage.diff import precision
 from weightprint.reports import operations, wording
 from weightprint.reports.drift_grid import drift_grid, tensor_drift
-from weightprint.reports.families import worst_first
+from weightprint.reports.families import IN_DOUBT, worst_first
 from weightprint.reports.layer_map import stack_maps
 from weightprint.reports.licenses import UNDECLARED
 from weightprint.results import Claim, Lineage, Model, Pair
@@ -78,6 +78,7 @@ def _render(template: str, **values: object) -> str:
         drift_grid=drift_grid,
         stack_maps=stack_maps,
         tensor_drift=tensor_drift,
+        in_doubt=IN_DOUBT,
         undeclared=UNDECLARED,
         style=style,
         script=script,

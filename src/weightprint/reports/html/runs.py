@@ -1,7 +1,7 @@
 """Training runs: each is a timeline of drift by step, and one node of its family's graph."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
@@ -45,7 +45,7 @@ def runs_of(family: Family, models: Mapping[str, Model], drift: Drift) -> list[R
 
 def _timeline(folder: str, steps: dict[str, int], links: Sequence[FamilyLink], drift: Drift) -> Run:
     first = next(iter(steps))
-    above = (x.start for x in links if x.end == first and x.style != "undirected")
+    above = (x.start for x in links if x.end == first and x.is_directed)
     origin = next((name for name in above if name not in steps), first)
     drifts = {name: d for name in steps if (d := drift(origin, name)) is not None}
     if len(drifts) == len(steps):
@@ -72,15 +72,11 @@ def folded(family: Family, runs: Iterable[Run]) -> tuple[dict[str, str], list[Fa
             or link.start not in (run.steps if {link.start, link.end} in copies else alike)
         ]
         merged = nodes | dict.fromkeys(run.steps, run.first)
-        if not _has_cycle(moved(link, merged) for link in outer):
+        if not _has_cycle(link.between(merged) for link in outer):
             nodes, links = merged, outer
     # Beside the arrow from a run to its final model, the line of that copy would add nothing.
-    arrows = {_ends(link, nodes) for link in links if link.style != "undirected"}
-    return nodes, [x for x in links if x.style != "undirected" or _ends(x, nodes) not in arrows]
-
-
-def moved(link: FamilyLink, nodes: Mapping[str, str]) -> FamilyLink:
-    return replace(link, start=nodes[link.start], end=nodes[link.end])
+    arrows = {_ends(link, nodes) for link in links if link.is_directed}
+    return nodes, [x for x in links if x.is_directed or _ends(x, nodes) not in arrows]
 
 
 def _ends(link: FamilyLink, nodes: Mapping[str, str]) -> frozenset[str]:
@@ -90,7 +86,7 @@ def _ends(link: FamilyLink, nodes: Mapping[str, str]) -> frozenset[str]:
 def _has_cycle(links: Iterable[FamilyLink]) -> bool:
     sorter: TopologicalSorter[str] = TopologicalSorter()
     for link in links:
-        if link.style != "undirected":
+        if link.is_directed:
             sorter.add(link.end, link.start)
     try:
         sorter.prepare()

@@ -80,7 +80,7 @@ def _tree(
         incoming[link.end].append(link)
     roots, parent_of = family.roots, {}
     for name in family.members:
-        if parents := [link.start for link in incoming[name] if link.style != "undirected"]:
+        if parents := [link.start for link in incoming[name] if link.is_directed]:
             parent_of[name] = parents[0]
             children[parents[0]].append(name)
 

@@ -12,15 +12,9 @@ from rich.text import Text
 
 from weightprint.reports import operations, wording
 from weightprint.reports.drift_grid import drift_grid
+from weightprint.reports.families import closest_first
 from weightprint.reports.wording import cosine, counted, figure, percent
-from weightprint.results import (
-    Diff,
-    Indexed,
-    Merge,
-    Model,
-    Pair,
-    Unread,
-)
+from weightprint.results import Diff, Indexed, Merge, Model, Pair, Unread
 
 from .bars import heat_lines
 
@@ -109,7 +103,7 @@ def merge_view(merge: Merge) -> RenderableType:
     outcome = "explain" if merge.explained else "do not explain"
     summary = f"These parents {outcome} {merge.model}: residual {figure(merge.residual)}."
     if merge.parents:
-        kind = f"{merge.method or ''} merge".lstrip()
+        kind = wording.merge_label(merge.method)
         summary = f"{merge.model} is a {kind} of {', '.join(merge.parents)}."
     numbers = [f"#{number}" for number in range(1, len(merge.weights) + 1)]
     weights = zip(numbers, merge.weights.items(), strict=True)
@@ -192,7 +186,7 @@ def _findings(pair: Pair, width: int) -> Iterator[Text]:
 
 def pairs_table(pairs: Sequence[Pair]) -> RenderableType:
     """The closest pairs first. An arrow is drawn only where the weights give a direction."""
-    closest = sorted(pairs, key=lambda pair: -(pair.similarity or 0))[:MOST_PAIRS]
+    closest = closest_first(pairs)[:MOST_PAIRS]
     notes = []
     if rest := len(pairs) - len(closest):
         notes.append(f"and {counted(rest, 'more pair')}: see --json, or weightprint lineage")
