@@ -26,6 +26,9 @@ from weightprint.errors import WeightprintError, first_error
 
 OUTPUT_CLOSED = 141
 """What a shell reports for a program that SIGPIPE ended."""
+RARE_COLLECTIONS = (10_000, 50, 50)
+"""Imports and manifests make many objects and no garbage. At Python's own thresholds, looking
+for some takes a tenth of a short run, and a quarter of a comparison of many tensors."""
 OUT_OF_MEMORY = "There is too little memory. Free some, or read fewer models at once."
 
 app = typer.Typer(
@@ -79,6 +82,8 @@ def run(arguments: list[str]) -> int:
     """Run one command and return its exit code."""
     logger, warnings = logging.getLogger("weightprint"), Warnings(logging.WARNING)
     logger.addHandler(warnings)
+    usual = gc.get_threshold()
+    gc.set_threshold(*RARE_COLLECTIONS)
     try:
         app(arguments, prog_name="weightprint")
     except SystemExit as done:
@@ -91,6 +96,7 @@ def run(arguments: list[str]) -> int:
         return BAD_INPUT
     finally:
         logger.removeHandler(warnings)
+        gc.set_threshold(*usual)
     return 0
 
 
@@ -108,8 +114,6 @@ def main() -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
             stream.reconfigure(errors="backslashreplace")
-    # Imports make many objects and no garbage: full collections would be a tenth of a short run.
-    gc.set_threshold(2000, 10, 50)
     try:
         return run(sys.argv[1:])
     except Exception as error:

@@ -2,6 +2,7 @@
 
 import math
 from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +28,7 @@ class Shaped(Protocol):
 
 
 def is_testable(tensor: Shaped) -> bool:
-    return min(tensor.rows, tensor.columns) >= th.MIN_LINES
+    return tensor.rows >= th.MIN_LINES and tensor.columns >= th.MIN_LINES
 
 
 def matrices_of(model: Fingerprint) -> list[TensorSummary]:
@@ -66,7 +67,11 @@ def agreement(a: Lines, b: Lines) -> Agreement:
     *different* bins, and at least 1/lines. It grows when both sides are dominated by a few
     directions, and so the score of a low-rank or constant table stays low.
     """
-    correlations = standardized(a).T @ standardized(b)
+    return _agreement(standardized(a), standardized(b))
+
+
+def _agreement(a: Floats, b: Floats) -> Agreement:
+    correlations = a.T @ b
     bins = int(np.count_nonzero(np.diag(correlations)))
     if bins < 2:
         return Agreement(0.0, 0.0)
@@ -78,8 +83,19 @@ def agreement(a: Lines, b: Lines) -> Agreement:
 
 def is_learned(model: Fingerprint, tensor: TensorSummary) -> bool:
     """Whether strangers could not both hold this matrix by computing it."""
-    rows = model.rows(tensor.name)
-    if agreement(rows, rows).z < th.MATCH_Z:
+    known = _learned.setdefault(model, {})
+    if tensor.name not in known:
+        known[tensor.name] = _is_learned(model, tensor)
+    return known[tensor.name]
+
+
+_learned: WeakKeyDictionary[Fingerprint, dict[str, bool]] = WeakKeyDictionary()
+"""A new model is asked about the same few matrices for each of its relatives."""
+
+
+def _is_learned(model: Fingerprint, tensor: TensorSummary) -> bool:
+    cells = standardized(rows := model.rows(tensor.name))
+    if _agreement(cells, cells).z < th.MATCH_Z:
         return False
     # One spike a row has a kurtosis of the row's length. Outliers can too, but leave no bin empty.
     spiked = tensor.kurtosis > max(th.SPIKE_SHARE * tensor.columns, th.SPIKE_KURTOSIS)
@@ -88,11 +104,12 @@ def is_learned(model: Fingerprint, tensor: TensorSummary) -> bool:
     )
     low, high = np.quantile(rows.norms, [0.25, 0.75])
     flat = tensor.kurtosis < th.FLAT_KURTOSIS and low > th.EVEN * high
-    return not (sparse or flat or _is_smooth(rows) or _is_smooth(model.columns(tensor.name)))
+    if sparse or flat or _is_smooth(cells):
+        return False
+    return not _is_smooth(standardized(model.columns(tensor.name)))
 
 
-def _is_smooth(lines: Lines) -> bool:
-    cells = standardized(lines)
+def _is_smooth(cells: Floats) -> bool:
     return abs(float(np.vdot(cells[1:], cells[:-1]))) > th.SMOOTH * float(np.vdot(cells, cells))
 
 

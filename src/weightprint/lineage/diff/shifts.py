@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 
+from weightprint.grouping import grouped
 from weightprint.lineage import thresholds as th
 from weightprint.results import PROJECTIONS, Diff, Shift
 
@@ -26,7 +26,9 @@ class RowCount:
 def tally(counts: Iterable[RowCount], thresholds: Sequence[float]) -> Diff:
     """Add up rows by layer and projection."""
     known = [c if c.projection in PROJECTIONS else replace(c, projection="other") for c in counts]
-    layers = _summed(known)
+    by_place = grouped(known, _place)
+    by_projection = grouped(known, lambda count: count.projection)
+    layers = tuple(_shift(by_place[place]) for place in sorted(by_place))
     shares = {(s.stack, s.layer, s.projection): s.frequency for s in layers}
     # A scaffold layer changed in Q and O but not in K. One with no K projection does not qualify.
     scaffold = {
@@ -39,7 +41,11 @@ def tally(counts: Iterable[RowCount], thresholds: Sequence[float]) -> Diff:
     return Diff(
         thresholds=tuple(thresholds),
         layers=layers,
-        projections=_summed([replace(count, stack="", layer=None) for count in known]),
+        projections=tuple(
+            replace(_shift(by_projection[projection]), stack="", layer=None)
+            for projection in PROJECTIONS
+            if projection in by_projection
+        ),
         scaffold_layers=tuple(sorted(scaffold)),
     )
 
@@ -61,10 +67,6 @@ def _pooled(shift: Shift) -> tuple[float, float]:
 def _place(count: RowCount) -> tuple[str, int, int]:
     layer = -1 if count.layer is None else count.layer
     return count.stack, layer, PROJECTIONS.index(count.projection)
-
-
-def _summed(counts: list[RowCount]) -> tuple[Shift, ...]:
-    return tuple(_shift(list(group)) for _, group in groupby(sorted(counts, key=_place), _place))
 
 
 def _shift(counts: list[RowCount]) -> Shift:

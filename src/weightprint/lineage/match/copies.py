@@ -10,6 +10,8 @@ from .links import Link, Matching
 def drop_second_copies(matching: Matching) -> None:
     """Unlink the tensors under a prefix of their own that only repeat what kept its name."""
     links = matching.links
+    if all(link.a.name == link.b.name for link in links):
+        return
     dropped = _repeats(links, matching.b) | _repeats([x.swapped() for x in links], matching.a)
     if dropped:
         matching.keep(link for place, link in enumerate(links) if place not in dropped)

@@ -15,7 +15,7 @@ from .links import Link, LinkedTensors, Matching, dimensions
 
 def match_experts(matching: Matching) -> None:
     """Where one expert holds a dense matrix, look in the same place of the layer's others."""
-    links = list(matching.links)
+    links = [link for link in matching.links if link.a.name != link.b.name]
     matching.offer(list(_fellows(matching.a, matching.linked_b, links)))
     mirrored = _fellows(matching.b, matching.linked_a, [link.swapped() for link in links])
     matching.offer([link.swapped() for link in mirrored])

@@ -42,6 +42,8 @@ def match_matrices(matching: Matching) -> None:
     matching.offer(_by_lsh_banding(free_a, free_b))
 
     free_a, free_b = _free(matching)
+    if not (free_a or free_b):
+        return
     links = [
         *_by_lsh_banding(matrices_of(a), free_b),
         *_swapped(_by_lsh_banding(matrices_of(b), free_a)),
@@ -60,7 +62,8 @@ def match_matrices(matching: Matching) -> None:
 def namesakes(matching: Matching) -> Iterator[tuple[TensorSummary, TensorSummary]]:
     """Free matrices of one shape that their names suggest as a pair."""
     free_a, free_b = _free(matching)
-    by_role = {role_of(tensor.name): tensor for tensor in free_a}
+    is_renamed = any(tensor.name not in matching.a.tensors for tensor in free_b)
+    by_role = {role_of(tensor.name): tensor for tensor in free_a} if is_renamed else {}
     for right in free_b:
         left = matching.a.tensors.get(right.name) or by_role.get(role_of(right.name))
         if left and dimensions(left) == dimensions(right) and left.name not in matching.linked_a:

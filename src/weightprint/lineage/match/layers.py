@@ -2,9 +2,10 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 
 from weightprint.fingerprint.model import Fingerprint
-from weightprint.formats.roles import role_of
+from weightprint.formats.roles import CACHED_NAMES, role_of
 from weightprint.lineage.statistics import matrices_of
 
 from .links import Link, LinkedTensors, Matching
@@ -13,6 +14,7 @@ Layer = tuple[str, int]
 """A stack and a number in it."""
 
 
+@lru_cache(CACHED_NAMES)
 def layer_of(name: str) -> Layer | None:
     role = role_of(name)
     return None if role.layer is None else (role.stack, role.layer)

@@ -143,6 +143,8 @@ def is_rearranged(
     Args:
         replaced: Names in `a` that may hold something new in `b`.
     """
+    if _are_all_in_place(a, b, links):
+        return False
     by_name, by_role = _same_names(a, b, links), _same_roles(a, b)
     linked = {(a.tensors[link.a.name].hash, b.tensors[link.b.name].hash) for link in links}
 
@@ -162,6 +164,17 @@ def is_rearranged(
         or is_laid_out_unevenly(links)
         or _is_fused_out_of_order(links)
         or _is_fused_out_of_order(link.swapped() for link in links)
+    )
+
+
+def _are_all_in_place(a: Fingerprint, b: Fingerprint, links: Sequence[Link]) -> bool:
+    """The usual case, which needs no roles: each tensor is linked whole with its namesake."""
+    names = {link.a.name for link in links}
+    return len(names) == len(a.tensors) == len(b.tensors) and all(
+        link.is_plain
+        and (link.a.name, link.a.axis) == (link.b.name, link.b.axis)
+        and dimensions(a.tensors[link.a.name]) == dimensions(b.tensors[link.b.name])
+        for link in links
     )
 
 

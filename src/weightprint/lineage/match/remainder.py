@@ -67,8 +67,9 @@ def _match_by_name(matching: Matching, layers: list[tuple[Layer, Layer]]) -> Non
     sources = grouped(layers, key=lambda ends: ends[1])
     mapped_a = {left for left, _ in layers}
     roles_b = roles_of(b.tensors)
-    by_role = grouped(roles_of(a.tensors).items(), key=lambda entry: entry[1])
-
+    parts = {roles_b[tensor.name].part for tensor in matching.linked_b.free()}
+    wanted = (entry for entry in roles_of(a.tensors).items() if entry[1].part in parts)
+    by_role = grouped(wanted, key=lambda entry: entry[1])
     orders = known_orders(matching)
 
     def namesake(role: Role, name: str) -> TensorSummary | None:
@@ -138,6 +139,8 @@ def _match_by_values(matching: Matching, disguised: bool) -> None:
 
 def _match_tied(matching: Matching) -> None:
     """Where only one model stores a tied head, link it to the other's embedding."""
+    if not any(_free(matching)):
+        return
     for twin, link in _twins(matching.linked_a, matching.links):
         matching.add(replace(link, a=replace(link.a, name=twin)))
     for twin, link in _twins(matching.linked_b, [link.swapped() for link in matching.links]):

@@ -60,9 +60,11 @@ def _removal(a: Floats, b: Floats, most: int) -> Removal | None:
         had, lost = np.linalg.norm(held, axis=1), np.linalg.norm(held - left, axis=1)
         cosines = np.einsum("ij,ij->i", held - left, held) / (had * lost)
         apart = had * np.sqrt((1 - cosines**2).clip(0))
+    is_along = (cosines > th.PARALLEL) & (lost > th.LEAST_REMOVED * had)
+    if not is_along[0]:
+        return None
     little = th.LEFT_OVER * np.median(np.linalg.norm(a, axis=1))
-    is_removed = (apart < little) & (cosines > th.PARALLEL) & (lost > th.LEAST_REMOVED * had)
-    count = int(np.cumprod(is_removed).sum())
+    count = int(np.cumprod(is_along & (apart < little)).sum())
     if not count:
         return None
     left_over = np.linalg.norm(left[:count]) / np.linalg.norm(held[:count])

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +15,7 @@ from weightprint.lineage.match.factors import fold_factors
 from weightprint.lineage.match.in_order import match_matrices
 from weightprint.lineage.match.layers import Extras, Layer, extra_layers, layer_of, map_layers
 from weightprint.lineage.match.layouts import match_layouts
-from weightprint.lineage.match.links import Link, Matching
+from weightprint.lineage.match.links import Link, Matching, Piece
 from weightprint.lineage.match.narrowed import (
     is_narrowed_by_norms,
     is_resized,
@@ -124,7 +125,8 @@ class Alignment:
     def coverage(self) -> tuple[float, float]:
         replaced = set(self.replaced)
         kept = [link for link in self.links if link not in replaced]
-        return _share(self.a, self.b, kept), _share(self.b, self.a, [x.swapped() for x in kept])
+        forwards, backwards = ((x.a, x.b) for x in kept), ((x.b, x.a) for x in kept)
+        return _share(self.a, self.b, forwards), _share(self.b, self.a, backwards)
 
     @cached_property
     def resized_vocabulary(self) -> Link | None:
@@ -153,9 +155,13 @@ class Alignment:
     @cached_property
     def upcycled(self) -> Side | None:
         """The side whose experts are copies of the other's feed-forward matrices."""
-        if is_upcycled(self.a, self.links):
+        if is_upcycled(self.a, self._renamed):
             return "b"
-        return "a" if is_upcycled(self.b, [link.swapped() for link in self.links]) else None
+        return "a" if is_upcycled(self.b, [link.swapped() for link in self._renamed]) else None
+
+    @cached_property
+    def _renamed(self) -> list[Link]:
+        return [link for link in self.links if link.a.name != link.b.name]
 
     @cached_property
     def rescaled(self) -> list[Measure]:
@@ -209,6 +215,8 @@ class Alignment:
         return has_rescaled_norms(self.a, self.b, hidden[:SAMPLED])
 
     def _is_renamed(self) -> bool:
+        if not self._renamed:
+            return False
         renumbered = set(self.layers) if self.extras_a or self.extras_b else set()
 
         def keeps_name(link: Link) -> bool:
@@ -225,9 +233,9 @@ class Alignment:
         return any(x.a.name not in kept_a and x.b.name not in kept_b for x in self.links)
 
 
-def _share(model: Fingerprint, other: Fingerprint, links: list[Link]) -> float:
+def _share(model: Fingerprint, other: Fingerprint, ends: Iterable[tuple[Piece, Piece]]) -> float:
     covered: Counter[str] = Counter()
-    for piece, counterpart in (link.ends for link in links):
+    for piece, counterpart in ends:
         lines = piece.count(model) if piece.index is None else len(piece.positions(model))
         covered[piece.name] += lines * min(piece.length(model), counterpart.length(other))
         if piece.factor:
