@@ -2,7 +2,7 @@
 
 The members are a slice of a Llama 7B: some of its 32 layers, and as large a share of its
 vocabulary. Each is the base's synthetic weights plus noise of its own, which is indexed and then
-deleted. Only the new member's pairs are measured, so the tree is fitted without the others'.
+deleted. Of their own pairs, those that the tree reads are recorded before the timing.
 """
 
 import argparse
@@ -20,9 +20,11 @@ import numpy as np
 
 from benchmarks.synthetic import LLAMA_7B, Files, llama_shapes, pool, safetensors_files, write
 from tests.support.models import tuned
+from weightprint.pipeline import relatives
 from weightprint.pipeline.index.types import IndexRequest
-from weightprint.pipeline.lineage import pairs_of, record_lineage
+from weightprint.pipeline.lineage import TRACED_RELATIVES, pairs_of, record_lineage
 from weightprint.pipeline.session import Session
+from weightprint.results import Pair
 from weightprint.settings import Settings
 from weightprint.store.store import Store
 
@@ -54,13 +56,25 @@ def timed(step: Callable[[], object]) -> tuple[float, float]:
     return time.perf_counter() - start, time.process_time() - used
 
 
+def record_among_nearest(store: Store, pairs: list[Pair], new: str) -> None:
+    """As in a real catalogue. The tree would measure the pairs that it did not find."""
+    nearest = sorted(pairs, key=lambda pair: -pair.similarity)[: TRACED_RELATIVES - 1]
+    versions = store.catalogue.current(set().union(*map(relatives.ends, nearest)) - {new})
+    for name, version in versions.items():
+        known = {name}.union(*map(relatives.ends, store.relatives.pairs([name])))
+        others = [other for each, other in versions.items() if each not in known]
+        store.relatives.record(version, relatives.measure(store, version, others))
+
+
 def measure(store: Store, folder: Path, members: int) -> list[tuple[float, float]]:
     steps = [
         timed(lambda: Session(store).index_one(IndexRequest(str(folder), force=True))),
         timed(lambda: record_lineage(store, folder.name)),
-        timed(lambda: pairs_of(store, [folder.name])),
     ]
-    assert [pair.verdict for pair in store.relatives.pairs([folder.name])] == ["related"] * members
+    pairs = store.relatives.pairs([folder.name])
+    assert [pair.verdict for pair in pairs] == ["related"] * members
+    record_among_nearest(store, pairs, folder.name)
+    steps.append(timed(lambda: pairs_of(store, [folder.name])))
     store.catalogue.remove([folder.name])
     return steps
 

@@ -149,6 +149,13 @@ def cosine(squared_norm_a: float, squared_norm_b: float, squared_distance: float
     return float(max(-1, min(found, 1)))
 
 
+def middle_value(values: Doubles) -> float:
+    """The median of finite values. `np.median` takes five times as long, to look for NaN."""
+    half = len(values) // 2
+    parted = np.partition(values, half)
+    return float(parted[half] if len(values) % 2 else (parted[:half].max() + parted[half]) / 2)
+
+
 def squared(values: Floats) -> Doubles:
     return np.square(values, dtype=np.float64)
 

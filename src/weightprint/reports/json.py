@@ -19,7 +19,8 @@ def to_json(result: object) -> Any:
 
     Pairs in a list leave out their detail. NaN and infinity, which JSON lacks, become None.
     """
-    if type(result) in PLAIN:
+    kind: Any = type(result)
+    if kind in PLAIN:
         return result
     if isinstance(result, float):
         return float(result) if math.isfinite(result) else None
@@ -28,7 +29,7 @@ def to_json(result: object) -> Any:
             return list(result)
         return [_summary(item) if isinstance(item, Pair) else to_json(item) for item in result]
     if is_dataclass(result):
-        return {name: to_json(getattr(result, name)) for name in _field_names(type(result))}
+        return {name: to_json(getattr(result, name)) for name in _field_names(kind)}
     if isinstance(result, Mapping):
         return {key: to_json(value) for key, value in result.items()}
     if not isinstance(result, Real):

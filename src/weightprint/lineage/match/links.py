@@ -1,7 +1,8 @@
 """The record of which tensor, or part of one, in a model stands for which in another."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -96,7 +97,7 @@ class Link:
     def is_plain(self) -> bool:
         """Whole tensors, with nothing moved: the other axis lines up too."""
         a, b = self.a, self.b
-        return a.index is b.index is a.factor is b.factor is None and a.signs is b.signs
+        return a.index is b.index is None and a.factor is b.factor is None and a.signs is b.signs
 
     @property
     def is_factored(self) -> bool:
@@ -183,6 +184,15 @@ class Matching:
 
     def is_free(self, a: str, b: str) -> bool:
         return a not in self.linked_a and b not in self.linked_b
+
+
+def load_each(model: Fingerprint, pieces: Sequence[Piece], stop: int) -> list[Lines]:
+    """The first lines of these pieces, which must be whole axes, from one reading."""
+    if not pieces:
+        return []
+    lines = model.lines([(piece.name, piece.axis) for piece in pieces], stop)
+    ends = accumulate((min(piece.count(model), stop) for piece in pieces), initial=0)
+    return [lines[start:end] for start, end in pairwise(ends)]
 
 
 def dimensions(tensor: Shaped) -> tuple[int, int]:

@@ -22,7 +22,7 @@ from weightprint.lineage import thresholds as th
 from weightprint.lineage.evidence import Training
 from weightprint.lineage.match.links import Link, spread
 from weightprint.lineage.operations.directions import find_removal
-from weightprint.lineage.statistics import Doubles, is_testable, squared
+from weightprint.lineage.statistics import Doubles, is_testable, middle_value, squared
 from weightprint.results import Fork, Side
 
 from .alignment import Alignment
@@ -141,15 +141,16 @@ def _regress(lines: LineChanges) -> Iterator[_Estimate]:
     The sketches' noise in d would flatten an ordinary slope, so each half of the bins is the
     instrument for the other. The noise in g is 2·w·δ, whose variance goes with n·d.
     """
-    held = lines.size > 0
+    held = slice(None) if lines.size.all() else lines.size > 0
     growth, size, moved = lines.growth[held], lines.size[held], lines.moved[held]
     halves = [half[held] for half in lines.halves]
+    total_moved, squared_size = moved.sum(), size**2
     instruments = []
     for half in halves:
         # A third of the mean keeps a line whose d is underestimated from taking all the weight.
-        weights = 1 / (size * (half + moved.mean() / 3))
+        weights = 1 / (size * (half + total_moved / len(moved) / 3))
         instruments.append(
-            weights * (half - size * (weights @ (half * size)) / (weights @ size**2))
+            weights * (half - size * (weights @ (half * size)) / (weights @ squared_size))
         )
     both = instruments[0] + instruments[1]
     strength = instruments[0] @ halves[1] + instruments[1] @ halves[0]
@@ -157,12 +158,12 @@ def _regress(lines: LineChanges) -> Iterator[_Estimate]:
         return
     slope = both @ growth / strength
     residuals = growth - slope * moved
-    residuals -= size * np.median(residuals / size)
+    residuals -= size * middle_value(residuals / size)
     variance = float(np.square(both * residuals).sum() / (2 * strength) ** 2)
 
-    total = float(growth.sum() / moved.sum())
-    variation = np.mean(halves[0] * halves[1] / size**2) / np.mean(moved / size) ** 2 - 1
-    rounded = lines.rounding.sum() / moved.sum() / max(variation, 0.01)
+    total = float(growth.sum() / total_moved)
+    variation = np.mean(halves[0] * halves[1] / squared_size) / np.mean(moved / size) ** 2 - 1
+    rounded = lines.rounding.sum() / total_moved / max(variation, 0.01)
     bias = th.ROUNDED_DECAY * max(abs(total) - 1, 0) * math.sqrt(rounded)
     yield _Estimate(float(1 - slope) / 2, variance, bias, total, lines.link.b.axis == "rows")
 

@@ -15,7 +15,7 @@ from weightprint.fingerprint.projection import BINS, fold, signs
 from weightprint.formats.encodings.base import Floats
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.in_order import SIMHASH_BITS
-from weightprint.lineage.match.links import AXES, Piece, dimensions, spread
+from weightprint.lineage.match.links import AXES, Piece, dimensions, load_each, spread
 from weightprint.lineage.match.narrowed import hidden_lines
 from weightprint.lineage.statistics import directions, gram, matrices_of, norm_profile, unit
 
@@ -43,10 +43,9 @@ BATCH = 512
 def signature(model: Fingerprint) -> bytes:
     """What the catalogue keeps for the screen. Its layout belongs to `LINEAGE_VERSION`."""
     tensors = spread(matrices_of(model), STORED_TENSORS)
-    leads = (Piece(tensor.name, axis) for tensor in tensors for axis in AXES)
     codes = [
         *map(_simhash, tensors),
-        *(lead(piece.load(model, BINS), piece.length(model)) for piece in leads),
+        *_leads(model, [Piece(tensor.name, axis) for tensor in tensors for axis in AXES]),
         *_invariants(model, tensors[:STORED_INVARIANTS]),
         *_dimensions(model, STORED_DIMENSIONS),
     ]
@@ -62,7 +61,7 @@ def shortlist(model: Fingerprint, catalogue: Iterable[tuple[K, bytes]]) -> list[
     asked = spread(matrices, ASKED_TENSORS)
     codes = [
         *map(_simhash, matrices),
-        *(lead(model.rows(tensor.name, BINS), tensor.columns) for tensor in asked),
+        *_leads(model, [Piece(tensor.name) for tensor in asked]),
         *_invariants(model, asked[: 8 * STORED_INVARIANTS]),
         *_dimensions(model, 4 * STORED_DIMENSIONS),
     ]
@@ -140,15 +139,21 @@ def lead(lines: Lines, length: int) -> bytes:
     return _signs("lead", length, cells - cells.mean(axis=0))
 
 
+def _leads(model: Fingerprint, pieces: list[Piece]) -> Iterator[bytes]:
+    return map(lead, load_each(model, pieces, BINS), (piece.length(model) for piece in pieces))
+
+
 def _invariants(model: Fingerprint, tensors: list[TensorSummary]) -> Iterator[bytes]:
     """SimHashes that survive permuting, negating or rotating one axis of a matrix.
 
     They hash that axis's Gram matrix, and the norms along the other.
     """
     for tensor in tensors:
-        for piece in (Piece(tensor.name, axis) for axis in AXES):
-            pattern = gram(piece.load(model, GRAM_LINES).sketches)
-            norms = piece.across().load(model, SIMHASH_BITS - len(pattern)).norms
+        pieces = [Piece(tensor.name, axis) for axis in AXES]
+        axes = load_each(model, pieces, GRAM_LINES)
+        for piece, lines, across in zip(pieces, axes, axes[::-1], strict=True):
+            pattern = gram(lines.sketches)
+            norms = across.norms[: SIMHASH_BITS - len(pattern)]
             values = np.concatenate([pattern, norm_profile(norms)])
             yield _signs("invariant", piece.count(model), values, th.INVARIANT_FREEDOM)
 
@@ -175,11 +180,13 @@ def _dimensions(model: Fingerprint, count: int) -> Iterator[bytes]:
 def _locator(model: Fingerprint) -> Floats:
     """A linear sketch of the model: between fine-tunes of one layout, it keeps distances."""
     locator, most = np.zeros(LOCATOR.shape), np.finfo(np.float32).max
-    tensors = matrices_of(model) or model.tensors.values()
-    for tensor in spread(tensors, ASKED_TENSORS // 4):
+    tensors = spread(matrices_of(model) or model.tensors.values(), ASKED_TENSORS // 4)
+    pieces = [Piece(tensor.name) for tensor in tensors if not tensor.is_vector]
+    rows = iter(load_each(model, pieces, len(locator) // BINS))
+    for tensor in tensors:
         if tensor.is_vector:
             cells = model.values(tensor.name)[: len(locator)]
         else:
-            cells = model.rows(tensor.name, len(locator) // BINS).sketches.ravel()
+            cells = next(rows).sketches.ravel()
         locator[: len(cells)] += cells
     return np.clip(locator, -most, most).astype(np.float32)
