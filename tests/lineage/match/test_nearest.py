@@ -47,8 +47,12 @@ def test_a_tight_cluster_is_told_apart(rng):
 def test_equal_vectors_give_the_first_and_zeros_do_no_harm(rng):
     known = vectors(rng)
     known[1000:2000], known[2000:3000] = known[7], 0
-    asked = rng.permutation(known)
-    assert (search.nearest(known, asked) == exact(known, asked)).all()
+    # Not by `exact`: a matrix product may round equal columns differently.
+    first = np.arange(COUNT)
+    first[1000:2000], first[2000:3000] = 7, 0
+    order = rng.permutation(COUNT)
+    asked = known[order]
+    assert (search.nearest(known, asked) == first[order]).all()
     assert not search.nearest(np.zeros_like(known), asked).any()
 
 
