@@ -18,6 +18,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from tests.support.packing import NF4
 from tests.support.servers import RangeServer
 from weightprint.formats.encodings.base import DTYPES
 
@@ -26,6 +27,17 @@ POOL_BLOCKS = 65_521
 PIECE_BYTES = 1 << 20
 HEAD_WIDTH = 128
 LLAMA_7B = {"hidden": 4096, "neurons": 11008, "vocabulary": 32000}
+PACKED_CONFIGS = {
+    "block FP8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "MXFP4": {"quant_method": "compressed-tensors"},
+    "NVFP4": {"quant_method": "modelopt"},
+    "GPTQ": {"quant_method": "gptq", "group_size": 128, "desc_act": False},
+    "GPTQ, act-order": {"quant_method": "gptq", "group_size": 128, "desc_act": True},
+    "AWQ": {"quant_method": "awq", "group_size": 128},
+    "compressed-tensors": {"quant_method": "compressed-tensors"},
+    "NF4": {"quant_method": "bitsandbytes"},
+    "MLX": {"bits": 4, "group_size": 64},
+}
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -52,7 +64,23 @@ class SyntheticFile:
             yield piece
 
 
-Files = Mapping[str, SyntheticFile]
+@dataclass(frozen=True)
+class JoinedFile:
+    """Stretches that each have a pool of their own. It can be written, but not served."""
+
+    parts: tuple[SyntheticFile, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    def pieces(self, start: int, stop: int) -> Iterator[memoryview]:
+        for part in self.parts:
+            yield from part.pieces(max(start, 0), min(stop, part.size))
+            start, stop = start - part.size, stop - part.size
+
+
+Files = Mapping[str, SyntheticFile | JoinedFile]
 
 
 def llama_shapes(
@@ -98,18 +126,120 @@ def safetensors_files(
         for name in map(str, names):
             start, size = size, size + math.prod(shapes[name]) * DTYPES[dtype].itemsize
             header[name] = {"dtype": dtype, "shape": shapes[name], "data_offsets": [start, size]}
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
         file = f"model-{number:05}-of-{shards:05}" if shards > 1 else "model"
-        files[f"{file}.safetensors"] = SyntheticFile(
-            len(text).to_bytes(8, "little") + text, size, pool(dtype, seed), phase
-        )
+        files[f"{file}.safetensors"] = SyntheticFile(framed(header), size, pool(dtype, seed), phase)
         weight_map |= dict.fromkeys(header, f"{file}.safetensors")
         phase += size
     if shards > 1:
         index = json.dumps({"weight_map": weight_map}).encode()
         files["model.safetensors.index.json"] = SyntheticFile(index)
     return files
+
+
+@cache
+def codes_pool() -> bytes:
+    return np.random.default_rng(0).bytes(POOL_VALUES)
+
+
+@cache
+def scales_pool(dtype: str, typical: float) -> bytes:
+    spread = np.random.default_rng(0).lognormal(0, 0.3, POOL_BLOCKS)
+    return (spread * typical).astype(np.float32).astype(DTYPES[dtype]).tobytes()
+
+
+def packed_tensors(scheme: str, rows: int, columns: int) -> dict[str, tuple[str, tuple, bytes]]:
+    """The dtype, shape and pool of each tensor of a weight, at its quantizer's default sizes."""
+
+    def codes(dtype: str, *shape: int) -> tuple:
+        return dtype, shape, codes_pool()
+
+    def scales(dtype: str, typical: float, *shape: int) -> tuple:
+        return dtype, shape, scales_pool(dtype, typical)
+
+    def fixed(dtype: str, values: object) -> tuple:
+        array = np.asarray(values, DTYPES[dtype])
+        return dtype, array.shape, array.tobytes()
+
+    groups, size = columns // 128, rows * columns
+    grouped = {
+        "scales": scales("F16", 7e-3, groups, rows),
+        "qzeros": codes("I32", groups, rows // 8),
+    }
+    match scheme:
+        case "block FP8":
+            return {
+                "weight": ("F8_E4M3", (rows, columns), pool("F8_E4M3")),
+                "weight_scale_inv": scales("F32", 1, -(-rows // 128), groups),
+            }
+        case "MXFP4":
+            return {
+                "weight_packed": codes("U8", rows, columns // 2),
+                "weight_scale": ("U8", (rows, columns // 32), scales_pool("F8_E8M0", 8e-3)),
+            }
+        case "NVFP4":
+            return {
+                "weight": codes("U8", rows, columns // 2),
+                "weight_scale": scales("F8_E4M3", 100, rows, columns // 16),
+                "weight_scale_2": fixed("F32", 7e-5),
+            }
+        case "GPTQ" | "GPTQ, act-order":
+            order = np.arange(columns) // 128
+            order = order if scheme == "GPTQ" else np.random.default_rng(0).permutation(order)
+            words = codes("I32", columns // 8, rows)
+            return {"qweight": words, **grouped, "g_idx": fixed("I32", order)}
+        case "AWQ":
+            return {"qweight": codes("I32", columns, rows // 8), **grouped}
+        case "compressed-tensors":
+            return {
+                "weight_packed": codes("I32", rows, columns // 8),
+                "weight_scale": scales("BF16", 7e-3, rows, groups),
+                "weight_shape": fixed("I64", [rows, columns]),
+            }
+        case "NF4":
+            state = {"quant_type": "nf4", "blocksize": 64, "shape": [rows, columns]}
+            state |= {"nested_blocksize": 256, "nested_offset": 0.05}
+            return {
+                "weight": codes("U8", size // 2, 1),
+                "weight.absmax": codes("U8", size // 64),
+                "weight.quant_map": fixed("F32", NF4),
+                "weight.nested_absmax": scales("F32", 0.01, size // 64 // 256),
+                "weight.nested_quant_map": fixed("F32", np.linspace(-1, 1, 256)),
+                "weight.quant_state.bitsandbytes__nf4": fixed("U8", [*json.dumps(state).encode()]),
+            }
+        case "MLX":
+            return {
+                "weight": codes("U32", rows, columns // 8),
+                "scales": scales("BF16", 7e-3, rows, columns // 64),
+                "biases": scales("BF16", -0.05, rows, columns // 64),
+            }
+    raise ValueError(scheme)
+
+
+def packed_files(shapes: Shapes, scheme: str) -> Files:
+    """Every projection quantized and the rest in BF16, in the order that `safetensors` writes."""
+    tensors = {}
+    for name, shape in shapes.items():
+        own = {"weight": ("BF16", shape, pool("BF16"))}
+        own = packed_tensors(scheme, *shape) if "_proj" in name else own
+        tensors |= {name.removesuffix("weight") + end: tensor for end, tensor in own.items()}
+    header, parts, at = {}, [], 0
+    for name in sorted(tensors, key=lambda name: (-DTYPES[tensors[name][0]].itemsize, name)):
+        dtype, shape, content = tensors[name]
+        size = math.prod(shape) * DTYPES[dtype].itemsize
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [at, at + size]}
+        parts.append(SyntheticFile(b"", size, content, at if size != len(content) else 0))
+        at += size
+    config = json.dumps({"quantization_config": PACKED_CONFIGS[scheme]}).encode()
+    return {
+        "model.safetensors": JoinedFile((SyntheticFile(framed(header)), *parts)),
+        "config.json": SyntheticFile(config),
+    }
+
+
+def framed(header: dict) -> bytes:
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def gguf_files(shapes: Shapes, kind: str, *, seed: int = 0) -> Files:

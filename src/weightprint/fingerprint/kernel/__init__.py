@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weightprint.fingerprint.projection import BINS
+from weightprint.formats.encodings.codes import ScaledCodes
 from weightprint.formats.model import Matrix
 
 from .schedule import Schedule, column_tables
@@ -16,7 +17,10 @@ from .schedule import Schedule, column_tables
 
 class Sums(NamedTuple):
     rows: NDArray[np.floating]
-    """[n, BINS + 2]: a row's sketch, its sum of squares and, for a block type, noise variance."""
+    """[n, BINS + 2]: a row's sketch, its sum of squares, and what its noise follows from.
+
+    That is the variance for a block type, and what `ScaledCodes.noise` takes for scaled codes.
+    """
     row_hashes: NDArray[np.uint32]
     columns: NDArray[np.floating]
     """[bins + 1, width]: the sums in each bin that the rows fall in, then the sums of squares."""
@@ -45,7 +49,26 @@ def is_fused(matrix: Matrix) -> bool:
 
 def project(kind: str, data: NDArray[np.uint8], columns: int, schedule: Schedule) -> Sums | None:
     """Sum stored rows in float32. None if a value is too large or small for that, or not finite."""
-    sums, in_range = _project(kind, data, columns, schedule, "float32")
+    from .dequantize import BLOCKS, PLAIN
+
+    rows = len(schedule.logical)
+    values, size = BLOCKS[kind][:2] if kind in BLOCKS else (1, PLAIN[kind][0]().itemsize)
+    if len(data) * values != rows * columns * size:
+        raise ValueError(f"{len(data)} bytes are not {rows} rows of {columns} {kind} values")
+    sums, in_range = _project(kind, data, columns, schedule)
+    return sums if in_range else None
+
+
+def project_codes(codes: ScaledCodes, columns: int, schedule: Schedule) -> Sums | None:
+    """As `project`. Also None if the codes are in a shape that the kernel does not read."""
+    from .scaled import describe
+
+    if len(codes.bands) != len(schedule.logical):
+        raise ValueError(f"{len(codes.bands)} rows are not {len(schedule.logical)}")
+    if not (described := describe(codes, columns)):
+        return None
+    form, coding = described
+    sums, in_range = _project(form.kind, codes.data.ravel(), columns, schedule, coding=coding)
     return sums if in_range else None
 
 
@@ -70,15 +93,16 @@ def pack(
 
 
 def _project(
-    kind: str, data: NDArray[np.uint8], columns: int, schedule: Schedule, precision: str
+    kind: str,
+    data: NDArray[np.uint8],
+    columns: int,
+    schedule: Schedule,
+    precision: str = "float32",
+    coding: tuple[NDArray[Any], ...] = (),
 ) -> tuple[Sums, bool]:
-    from .dequantize import BLOCKS, PLAIN
     from .jit import projector
 
     rows, width = len(schedule.logical), columns + -columns % BINS
-    values, size = BLOCKS[kind][:2] if kind in BLOCKS else (1, PLAIN[kind][0]().itemsize)
-    if len(data) * values != rows * columns * size:
-        raise ValueError(f"{len(data)} bytes are not {rows} rows of {columns} {kind} values")
     outputs = (
         np.empty((rows, BINS + 2), precision),
         np.empty(rows, np.uint32),
@@ -86,5 +110,5 @@ def _project(
         np.zeros(width, np.uint32),
         np.zeros(2),
     )
-    tables = column_tables(width)
-    return Sums(*outputs), projector(kind, precision)(data, columns, schedule[1:5], tables, outputs)
+    run = projector(kind, precision)
+    return Sums(*outputs), run(data, coding, columns, schedule[1:5], column_tables(width), outputs)

@@ -1,12 +1,12 @@
 """The types that the kernel decodes for itself, bit for bit as `formats.encodings` does."""
 
+import platform
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
-from numba.core.registry import cpu_target
 
-from .simd import Pointer, Vector
+from .simd import Pointer, Vector, has_feature
 
 Unpack = Callable[[Pointer], Iterator[Vector]]
 """Given one block's bytes, yields its rounding steps and then its values, sixteen at a time."""
@@ -17,8 +17,7 @@ def widen_bf16(stored: Vector) -> Vector:
 
 
 def widen_f16(stored: Vector) -> Vector:
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    if "+f16c" in features or triple.startswith(("arm64", "aarch64")):
+    if has_feature("f16c") or platform.machine().lower() in ("arm64", "aarch64"):
         return stored.view(np.float16).widen(np.float32)
     # Without the instruction, as in some virtual machines, LLVM calls a function that numba lacks.
     bits = stored.widen(np.uint32)

@@ -13,6 +13,8 @@ import numpy as np
 from weightprint.fingerprint import projection
 from weightprint.fingerprint.projection import BINS, LARGEST, PEAK_CODE, SWEEP_ROWS
 
+from .dequantize import BLOCKS, PLAIN
+from .scaled import TABLE_TYPES
 from .sweep import sweep
 
 TINY = 1e-30
@@ -45,6 +47,7 @@ def projector(kind: str, precision: str) -> Callable[..., bool]:
 
     def project(
         data: Array,
+        coding: tuple[Array, ...],
         width: int,
         schedule: tuple[Array, Array, Array, Array],
         tables: tuple[Array, Array],
@@ -63,6 +66,7 @@ def projector(kind: str, precision: str) -> Callable[..., bool]:
             arrays = (
                 *(data, order[at:], moments, signs, keys, rows, row_hashes),
                 *(tables[0], tables[1], columns[slot], squares, column_hashes),
+                *coding,
             )
             if alike == SWEEP_ROWS:
                 sweep(kind, SWEEP_ROWS, width, arrays)
@@ -79,10 +83,12 @@ def projector(kind: str, precision: str) -> Callable[..., bool]:
             lost |= (squares[column] < TINY) & (column_hashes[column] != 0)
         return not lost and (TINY < moments[1] < np.inf or (moments[1] == 0 and not any_values))
 
+    coding = () if kind in PLAIN or kind in BLOCKS else TABLE_TYPES
     sums = getattr(numba, precision)[:, ::1]
     indices, signs, words = numba.intp[::1], numba.float32[::1], numba.uint32[::1]
     arguments = (
         numba.uint8[::1].copy(readonly=True),
+        numba.types.Tuple([getattr(numba, name)[::1].copy(readonly=True) for name in coding]),
         numba.int64,
         numba.types.Tuple([signs, words, indices, indices]),
         numba.types.Tuple([signs, words]),

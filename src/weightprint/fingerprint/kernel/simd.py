@@ -11,12 +11,19 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numpy.typing import DTypeLike
 
 from weightprint.fingerprint.projection import BINS
 
 FLOAT_TYPES = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
+PERMUTE_16, PERMUTE_8 = "llvm.x86.avx512.permvar.sf.512", "llvm.x86.avx2.permps"
+
+
+def has_feature(name: str) -> bool:
+    """Of the processor that numba compiles for, by LLVM's name."""
+    return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
 def _scalar_type(dtype: np.dtype[Any]) -> ir.Type:
@@ -30,8 +37,19 @@ def _vector_type(dtype: np.dtype[Any]) -> ir.VectorType:
 def _call(builder: ir.IRBuilder, name: str, dtype: np.dtype[Any], *arguments: ir.Value) -> ir.Value:
     """Call one of LLVM's own functions, which are named after the vector that they return."""
     name = f"{name}.v{BINS}{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
-    signature = ir.FunctionType(_vector_type(dtype), [argument.type for argument in arguments])
+    return _call_named(builder, name, _vector_type(dtype), *arguments)
+
+
+def _call_named(
+    builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value
+) -> ir.Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _halves(lanes: "Vector") -> list[ir.Value]:
+    halves = (ir.VectorType(INT32, 8)([*range(start, start + 8)]) for start in (0, 8))
+    return [lanes.builder.shuffle_vector(lanes.value, lanes.value, half) for half in halves]
 
 
 @dataclass(frozen=True)
@@ -45,6 +63,11 @@ class Vector:
         """One number for all lanes, or one for each."""
         array = np.full(BINS, numbers, dtype)
         return cls(builder, _vector_type(array.dtype)(array.tolist()), array.dtype)
+
+    @classmethod
+    def filled(cls, builder: ir.IRBuilder, scalar: ir.Value, dtype: DTypeLike) -> "Vector":
+        vector = builder.insert_element(_vector_type(np.dtype(dtype))(None), scalar, INT32(0))
+        return cls(builder, vector, np.dtype(dtype)).shuffle(0)
 
     def _like(self, value: ir.Value) -> "Vector":
         return Vector(self.builder, value, self.dtype)
@@ -82,10 +105,10 @@ class Vector:
         target = np.dtype(dtype)
         return Vector(self.builder, self.builder.bitcast(self.value, _vector_type(target)), target)
 
-    def shuffle(self, lanes: int | Sequence[int]) -> "Vector":
-        """One lane into all, or the given one into each."""
+    def shuffle(self, lanes: int | Sequence[int], other: "Vector | None" = None) -> "Vector":
+        """One lane into all, or the given one into each. Those of `other` count from 16."""
         indices = Vector.constant(self.builder, lanes, np.int32).value
-        return self._like(self.builder.shuffle_vector(self.value, self.value, indices))
+        return self._like(self.builder.shuffle_vector(self.value, (other or self).value, indices))
 
     def total(self) -> "Vector":
         """The sum of all lanes, in each."""
@@ -125,8 +148,7 @@ class Pointer:
 
     def broadcast(self) -> Vector:
         """One item in every lane."""
-        vector = self.builder.insert_element(_vector_type(self.dtype)(None), self.item(), INT32(0))
-        return Vector(self.builder, vector, self.dtype).shuffle(0)
+        return Vector.filled(self.builder, self.item(), self.dtype)
 
     def load(self, count: ir.Value | None = None) -> Vector:
         """Sixteen items; or only `count` and then zeros, with nothing beyond them touched."""
@@ -137,6 +159,39 @@ class Pointer:
         size = self.dtype.itemsize
         cgutils.raw_memcpy(self.builder, spare.slot, self._to(vector), count, size)
         return spare.get()
+
+    def gather_bytes(self, places: Sequence[int], dtype: DTypeLike) -> Vector:
+        """A vector made of the bytes at these places, with nothing beyond the last one touched."""
+        stored = self.builder.load(self._to(ir.VectorType(ir.IntType(8), max(places) + 1)), align=1)
+        indices = ir.VectorType(INT32, len(places))(list(places))
+        shuffled = self.builder.shuffle_vector(stored, stored, indices)
+        return Vector(self.builder, shuffled, np.dtype(np.uint8)).view(dtype)
+
+    def look_up(self, indices: Vector, bits: int) -> Vector:
+        """Items of a float32 table, by the low bits of each lane.
+
+        The table has sixteen items or more: a shorter one repeats.
+        """
+        builder, vector = self.builder, _vector_type(self.dtype)
+        if bits <= 4 and has_feature("avx512f"):
+            found = _call_named(builder, PERMUTE_16, vector, self.load().value, indices.value)
+        elif bits <= 4 and has_feature("avx2"):
+            low, high = (self._permute_8(half, indices) for half in _halves(self.load()))
+            is_high = builder.icmp_signed("<", (indices << 28).value, indices.value.type(None))
+            found = builder.select(is_high, high, low)
+        else:
+            found, places = vector(None), (indices & (1 << bits) - 1).value
+            for lane in map(INT32, range(BINS)):
+                item = (self + builder.extract_element(places, lane)).item()
+                found = builder.insert_element(found, item, lane)
+        return Vector(builder, found, self.dtype)
+
+    def _permute_8(self, table: ir.Value, indices: Vector) -> ir.Value:
+        low, high = (
+            _call_named(self.builder, PERMUTE_8, table.type, table, half)
+            for half in _halves(indices)
+        )
+        return self.builder.shuffle_vector(low, high, ir.VectorType(INT32, BINS)([*range(BINS)]))
 
     def store(self, lanes: Vector) -> None:
         self.builder.store(lanes.value, self._to(lanes.value.type), align=1)

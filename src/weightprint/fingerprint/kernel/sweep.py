@@ -15,10 +15,11 @@ from numba.extending import intrinsic
 from weightprint.fingerprint.projection import BINS
 
 from .dequantize import BLOCKS, PLAIN
+from .scaled import Form, Reader, SquareSums
 from .simd import INT64, Pointer, Variable, Vector
 
 SQUARES, NOISE = BINS, BINS + 1
-"""Where a row's sums hold, after its sketch, its sum of squares and its noise variance."""
+"""Where a row's sums hold, after its sketch, its sum of squares and what its noise follows from."""
 UNROLLED_VALUES = 32
 
 
@@ -31,7 +32,7 @@ class Row:
             (signs + index).broadcast().widen(zero.dtype),
             (keys + index).broadcast(),
         )
-        self.sketch, self.squares, self.steps = Variable(zero), Variable(zero), Variable(zero)
+        self.sketch, self.squares, self.noise = Variable(zero), Variable(zero), zero
         self.hash = Variable(Vector.constant(zero.builder, 0, np.uint32))
 
 
@@ -43,7 +44,8 @@ class Sweep:
     ) -> None:
         self.data, members, self.moments = pointers[:3]
         row_signs, row_keys, self.row_sums, self.row_hashes = pointers[3:7]
-        self.signs, self.keys, self.sketches, self.squares, self.hashes = pointers[7:]
+        self.signs, self.keys, self.sketches, self.squares, self.hashes = pointers[7:12]
+        self.tables = pointers[12:]
         self.kind, self.width, self.builder = kind, width, self.data.builder
         zero = Vector.constant(self.builder, 0, self.sketches.dtype)
         self.rows = [Row((members + n).item(), row_signs, row_keys, zero) for n in range(height)]
@@ -52,13 +54,15 @@ class Sweep:
     def write(self) -> None:
         if self.kind in PLAIN:
             self._take_plain()
-        else:
+        elif self.kind in BLOCKS:
             self._take_blocks()
+        else:
+            self._take_codes()
         for row in self.rows:
             sums = self.row_sums + self.builder.mul(row.index, INT64(NOISE + 1))
             sums.store(row.sketch.get())
             (sums + SQUARES).store_first(row.squares.get().total())
-            (sums + NOISE).store_first(row.steps.get().total())
+            (sums + NOISE).store_first(row.noise)
             (self.row_hashes + row.index).store_first(row.hash.get().total())
         for at, moment in ((self.moments, self.total), (self.moments + 1, self.quartic)):
             at.store_first(at.broadcast() + moment.get().total().widen(np.float64))
@@ -78,20 +82,33 @@ class Sweep:
         count = builder.udiv(self.width, INT64(values))
         row_bytes = builder.mul(count, INT64(size))
         starts = [self.data + builder.mul(row.index, row_bytes) for row in self.rows]
+        squared_steps = [Variable(row.noise) for row in self.rows]
         with cgutils.for_range(builder, count) as loop:
             blocks = [unpack(start + builder.mul(loop.index, INT64(size))) for start in starts]
-            for row, block in zip(self.rows, blocks, strict=True):
+            for total, block in zip(squared_steps, blocks, strict=True):
                 steps = next(block)
-                row.steps.add(steps * steps)
+                total.add(steps * steps)
             first = builder.mul(loop.index, INT64(values))
             if values > UNROLLED_VALUES:
                 self._add_from_stack(first, values, blocks)
             else:
                 for at in range(0, values, BINS):
                     self._add(builder.add(first, INT64(at)), map(next, blocks))
-        for row in self.rows:
+        for row, total in zip(self.rows, squared_steps, strict=True):
             # Each lane stands for a sixteenth of a block, and an error is uniform within a step.
-            row.steps.set(row.steps.get() * (values / BINS / 12))
+            row.noise = (total.get() * (values / BINS / 12)).total()
+
+    def _take_codes(self) -> None:
+        builder, form = self.builder, Form.of(self.kind)
+        readers = [Reader(form, self.data, self.tables, row.index) for row in self.rows]
+        squares = SquareSums(self.rows[0].noise)
+        with cgutils.for_range(builder, builder.udiv(self.width, INT64(BINS))) as loop:
+            values, unbiased = zip(*(reader.read(loop.index) for reader in readers), strict=True)
+            self._add(builder.mul(loop.index, INT64(BINS)), values)
+            if form.norms == "norms":
+                squares.add(unbiased)
+        for number, row in enumerate(self.rows):
+            row.noise = squares.total(number)
 
     def _add_from_stack(self, first: ir.Value, values: int, blocks: list[Iterator[Vector]]) -> None:
         """Going by way of the stack keeps a long block's loop short, and its sums in registers."""
@@ -131,6 +148,7 @@ def _sweep(_: Any, kind: Any, height: Any, width: Any, arrays: Any) -> Any:
     - of the block: its bytes; which rows to take; its sum and its sum of fourth powers, added to
     - of its rows: signs; keys; sums and hashes, set for the rows taken
     - of its columns: signs; keys; sketches in the rows' bin, squares and hashes, added to
+    - for scaled codes, their tables
     """
 
     def write(context: Any, builder: ir.IRBuilder, _: Any, arguments: Sequence[ir.Value]) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,29 +64,58 @@ class Projected:
     moments: NDArray[np.float64]
     noise: NDArray[np.float32] | None
     nonfinite: NonFinite | None
-    column_variances: NDArray[np.float64] | None = None
+    column_variances: NDArray[np.float64] | None
     """Of the rounding, where the stored columns are the logical rows of a packed weight."""
 
 
 def sketch_block(block: Block, buffers: BlockBytes, tap: Tap | None = None) -> Decoded | Projected:
     """`buffers` holds the bytes of the block's spans. The result does not refer to them."""
     matrix, schedule = block.matrix, _schedule(block)
-    sums = None
-    if kernel.is_fused(matrix) and not is_vector(matrix):
-        sums = kernel.project(matrix.encoding.kind, buffers[0], matrix.columns, schedule)
-    if sums is None or tap:
-        with DECODERS:
-            decoded = _decode(block, buffers, schedule)
-            if tap:
-                tap(matrix, schedule.logical, decoded.values)
-            if is_vector(matrix):
-                return decoded
-            if sums is None:
-                sums = _project_decoded(decoded, schedule)
-                done = _finish(block, sums, schedule, decoded.noise, decoded.nonfinite)
-                return replace(done, column_variances=_column_variances(decoded, buffers))
-    noise = None if _is_plain_float(matrix) else np.sqrt(sums.rows[:, BINS + 1], dtype=np.float32)
-    return _finish(block, sums, schedule, noise, None)
+    done = None if is_vector(matrix) else _sketch_stored(block, buffers, schedule)
+    if done and not tap:
+        return done
+    with DECODERS:
+        decoded = _decode(block, buffers, schedule)
+        if tap:
+            tap(matrix, schedule.logical, decoded.values)
+        if done or is_vector(matrix):
+            return done or decoded
+        return _sketch_decoded(decoded, buffers, schedule)
+
+
+def _sketch_stored(block: Block, buffers: BlockBytes, schedule: Schedule) -> Projected | None:
+    """In one pass of the kernel. None for an encoding or for values that take NumPy."""
+    matrix = block.matrix
+    if not kernel.is_fused(matrix):
+        return _sketch_codes(block, buffers, schedule)
+    if not (sums := kernel.project(matrix.encoding.kind, buffers[0], matrix.columns, schedule)):
+        return None
+    noise = None if _is_plain_float(matrix) else np.sqrt(sums.rows[:, -1], dtype=np.float32)
+    return _finish(block, sums, schedule, noise)
+
+
+def _sketch_codes(block: Block, buffers: BlockBytes, schedule: Schedule) -> Projected | None:
+    matrix, start, stop, _ = block
+    by_column = _has_column_noise(matrix)
+    codes = encodings.scaled_codes(matrix, start, stop, buffers)
+    if not codes or (by_column and not codes.gain):
+        return None
+    if not (sums := kernel.project_codes(codes, matrix.columns, schedule)):
+        return None
+    with np.errstate(all="ignore"):
+        noise = codes.noise(sums.rows[:, -1])
+        noise[~np.isfinite(noise)] = 0
+        variances = _share_out(noise, codes.squared_steps()) if by_column else None
+    return _finish(block, sums, schedule, noise, None, variances)
+
+
+def _sketch_decoded(decoded: Decoded, buffers: BlockBytes, schedule: Schedule) -> Projected:
+    (matrix, start, stop, _), noise, variances = decoded.block, decoded.noise, None
+    sums = _project_decoded(decoded, schedule)
+    if noise is not None and _has_column_noise(matrix):
+        steps = encodings.rounding_steps(matrix, start, stop, buffers, decoded.values)
+        variances = _share_out(noise, np.einsum("ij,ij->j", steps, steps, dtype=np.float64))
+    return _finish(decoded.block, sums, schedule, noise, decoded.nonfinite, variances)
 
 
 def _is_plain_float(matrix: Matrix) -> bool:
@@ -123,19 +152,16 @@ def _decode(block: Block, buffers: BlockBytes, schedule: Schedule) -> Decoded:
     return Decoded(block, values, None if exact is values else exact, noise, nonfinite)
 
 
-def _column_variances(decoded: Decoded, buffers: BlockBytes) -> NDArray[np.float64] | None:
-    """Share out the block's rounding by the squared steps in each column.
+def _has_column_noise(matrix: Matrix) -> bool:
+    """A scale for each output follows that output's largest value, which its norm does not show."""
+    return matrix.transposed and len(matrix.spans) > 1
 
-    A scale for each output follows that output's largest value, which its norm does not show.
-    """
-    matrix, start, stop, _ = decoded.block
-    if decoded.noise is None or not matrix.transposed or len(matrix.spans) == 1:
-        return None
-    steps = encodings.rounding_steps(matrix, start, stop, buffers, decoded.values)
-    shares = np.einsum("ij,ij->j", steps, steps, dtype=np.float64)
+
+def _share_out(noise: NDArray[np.float32], shares: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The variance of a block's rounding in each column, given the squared steps in each."""
     shares[~np.isfinite(shares)] = 0
-    shares *= np.square(decoded.noise, dtype=np.float64).sum() / (shares.sum() or 1)
-    return np.asarray(shares)
+    shares *= np.square(noise, dtype=np.float64).sum() / (shares.sum() or 1)
+    return shares
 
 
 def _project_decoded(decoded: Decoded, schedule: Schedule) -> kernel.Sums:
@@ -156,8 +182,11 @@ def _finish(
     sums: kernel.Sums,
     schedule: Schedule,
     noise: NDArray[np.float32] | None,
-    nonfinite: NonFinite | None,
+    nonfinite: NonFinite | None = None,
+    variances: NDArray[np.float64] | None = None,
 ) -> Projected:
     folded = np.zeros((BINS, BINS))
     rows, squared_norm = kernel.pack(sums.rows, sums.row_hashes, schedule, folded)
-    return Projected(block, rows, folded, squared_norm, schedule.bins, *sums[2:], noise, nonfinite)
+    return Projected(
+        block, rows, folded, squared_norm, schedule.bins, *sums[2:], noise, nonfinite, variances
+    )

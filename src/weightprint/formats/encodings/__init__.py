@@ -14,6 +14,7 @@ from weightprint.formats.model import Matrix, Span
 
 from .base import Bounds, Buffer, Decoder, Floats, Window, row_norms
 from .bitsandbytes import FOUR_BIT, FOUR_BIT_PACKING
+from .codes import ScaledCodes
 from .comfy import COMFY_PACKING
 from .floats import FLOATS, PLUS_ONE
 from .ggml import BLOCK_TYPES
@@ -75,6 +76,17 @@ def decode(matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer]) -> 
     return values + np.float32(options["add"]) if "add" in options else values
 
 
+def scaled_codes(
+    matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer]
+) -> ScaledCodes | None:
+    """Stored rows, still packed, if their decoder can describe them so."""
+    if TRANSFORMS & matrix.encoding.options.keys():
+        return None
+    window = open_window(matrix, start, stop, buffers)
+    with np.errstate(all="ignore"):
+        return window.decoder.scaled_codes(window)
+
+
 def rounding_steps(
     matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer], values: Floats | None = None
 ) -> Floats:
@@ -130,7 +142,5 @@ def open_window(
     if tiles.OPTION in matrix.encoding.options:
         buffers = [tiles.joined(matrix, start, stop, buffers)]
     decoder = transforms.decoder_for(matrix, DECODERS[matrix.encoding.kind])
-    window = Window(decoder, matrix, start, stop, buffers)
-    if values is not None and not TRANSFORMS & matrix.encoding.options.keys():
-        vars(window)["values"] = values
-    return window
+    as_stored = None if TRANSFORMS & matrix.encoding.options.keys() else values
+    return Window(decoder, matrix, start, stop, buffers, as_stored)

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from weightprint.formats.model import Matrix, Span
+
+from .codes import ScaledCodes
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
@@ -63,7 +64,7 @@ class Bounds(NamedTuple):
     above: Floats
 
 
-@dataclass(frozen=True)
+@dataclass
 class Window:
     """Stored rows `start` to `stop` of a matrix, with the bytes of each span that they need."""
 
@@ -72,16 +73,20 @@ class Window:
     start: int
     stop: int
     buffers: Sequence[Buffer]
+    decoded: Floats | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.stop - self.start, self.matrix.columns
 
-    @cached_property
+    @property
     def values(self) -> Floats:
-        # A NaN or an overflow in the file is for the caller to find and name.
-        with np.errstate(all="ignore"):
-            return self.decoder.decode(self)
+        # Not a `cached_property`, which in Python 3.11 lets only one thread decode at a time.
+        if self.decoded is None:
+            # A NaN or an overflow in the file is for the caller to find and name.
+            with np.errstate(all="ignore"):
+                self.decoded = self.decoder.decode(self)
+        return self.decoded
 
     def part(self, index: int, dtype: str = "U8") -> NDArray[Any]:
         return np.frombuffer(self.buffers[index], DTYPES[dtype])
@@ -136,6 +141,10 @@ class Decoder(ABC):
         steps = self.steps(window)
         run = window.matrix.columns / steps.shape[1]
         return row_norms(steps) * np.float32(np.sqrt(run / 12))
+
+    def scaled_codes(self, window: Window) -> ScaledCodes | None:
+        """The same values and noise in the form that the kernel reads, if they fit it."""
+        return None
 
     def spans(self, matrix: Matrix, start: int, stop: int) -> tuple[Span, ...]:
         strided = zip(matrix.spans, self.strides(matrix), strict=True)

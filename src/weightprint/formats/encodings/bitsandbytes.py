@@ -13,6 +13,7 @@ import numpy as np
 from weightprint.formats.model import Encoding, Matrix
 
 from .base import Decoder, Floats, Stride, Window, ceil_div
+from .codes import ScaledCodes
 from .packing import Group, Packing, UndecodableError, require_fit
 from .rounding import GridDecoder, RoundingGrid
 from .scaled import HALF_PRECISION_ERROR
@@ -37,34 +38,53 @@ class FourBitDecoder(GridDecoder):
         table, first = window.part(2, "F32"), window.start * columns % 2
         pairs = np.stack([np.repeat(table, 16), np.tile(table, 16)], axis=1)
         levels = pairs.take(window.part(0), axis=0).reshape(-1)[first : first + rows * columns]
-        scales = self.by_run(window, self.block_scales(window)[0])
+        scales = self.by_run(window, self.block_scales(window))
         values: Floats = levels.reshape(*scales.shape[:2], -1) * scales
         return values.reshape(window.shape)
 
+    def scaled_codes(self, window: Window) -> ScaledCodes | None:
+        rows, columns = window.shape
+        if columns % 2:
+            return None
+        data, levels = window.part(0).reshape(rows, -1), window.part(2, "F32")
+        scales = self.by_run(window, self.block_scales(window))[..., 0]
+        run = columns // scales.shape[1]
+        return ScaledCodes(
+            data, 4, levels, scales, np.arange(rows), run, order="swapped", gain=self.gain
+        )
+
     def grid(self, window: Window) -> RoundingGrid:
-        scales, error = (self.by_run(window, part) for part in self.block_scales(window))
+        scales = self.block_scales(window)
+        error: Floats = np.float32(HALF_PRECISION_ERROR) * np.abs(scales)
+        if window.number("nested_block"):
+            gaps = np.pad(np.diff(window.part(4, "F32")), 1, mode="edge")
+            error += np.maximum(gaps[:-1], gaps[1:])[window.part(1)] * self.outer_scales(window)
+        scales, error = self.by_run(window, scales), self.by_run(window, error)
         return RoundingGrid(window.part(2, "F32"), scales, scale_error=error)
 
-    def block_scales(self, window: Window) -> tuple[Floats, Floats]:
-        """The scale of each block that the window touches, and how far off it may be."""
-        nested = window.number("nested_block")
-        if not nested:
-            scales = window.part(1, "F32")
-            return scales, HALF_PRECISION_ERROR * np.abs(scales)
-        codes, table = window.part(1), window.part(4, "F32")
+    def block_scales(self, window: Window) -> Floats:
+        """The scale of each block that the window touches."""
+        if not window.number("nested_block"):
+            return window.part(1, "F32")
+        offset = np.float32(window.matrix.encoding.options["nested_offset"])
+        levels = window.part(4, "F32").take(window.part(1), mode="wrap")
+        scales: Floats = levels * self.outer_scales(window) + offset
+        return scales
+
+    def outer_scales(self, window: Window) -> Floats:
+        """For each block, the scale of its quantized scale."""
+        nested, outer = window.number("nested_block"), window.part(3, "F32")
         first = window.start * window.matrix.columns // window.number("block") % nested
-        outer = window.part(3, "F32")[(first + np.arange(len(codes))) // nested]
-        scales = table[codes] * outer + np.float32(window.matrix.encoding.options["nested_offset"])
-        gaps = np.pad(np.diff(table), 1, mode="edge")
-        error = np.maximum(gaps[:-1], gaps[1:])[codes] * outer
-        return scales, error + HALF_PRECISION_ERROR * np.abs(scales)
+        edges = (np.arange(len(outer) + 1) * nested - first).clip(0, len(window.part(1)))
+        return outer.repeat(np.diff(edges))
 
     def by_run(self, window: Window, by_block: Floats) -> Floats:
         """Lay a number for each block out as [rows, runs, 1]."""
         (rows, columns), block = window.shape, window.number("block")
-        run = math.gcd(columns, block)
-        starts = window.start * columns % block + np.arange(0, rows * columns, run)
-        return by_block[starts // block].reshape(rows, -1, 1)
+        if (run := math.gcd(columns, block)) < block:
+            starts = window.start * columns % block + np.arange(0, rows * columns, run)
+            by_block = by_block[starts // block]
+        return by_block.reshape(rows, -1, 1)
 
 
 # Gains are measured on real weights: `python -m benchmarks.decoders`.

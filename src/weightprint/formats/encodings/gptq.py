@@ -5,13 +5,15 @@ The spans are `qweight`, `scales`, `qzeros` and, where there is one, `g_idx`.
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from weightprint.formats.model import Encoding, Matrix
 
-from .base import Decoder, Floats, Stride, Window, ceil_div
+from .base import Decoder, Floats, Indices, Stride, Window, ceil_div
+from .codes import Order, ScaledCodes
 from .floats import FLOATS
 from .packing import Group, Packing, UndecodableError, block_length, require_fit
 from .rounding import GridDecoder, RoundingGrid, integers, unpack, unpack_down
@@ -28,6 +30,7 @@ class GptqDecoder(GridDecoder):
     width: int
     caveat = CALIBRATION
     may_be_compensated = True
+    order: ClassVar[Order] = "down"
 
     def __post_init__(self) -> None:
         self.bits = self.width
@@ -65,8 +68,23 @@ class GptqDecoder(GridDecoder):
     def across(self, packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
         return unpack(packed, self.width)
 
+    def scaled_codes(self, window: Window) -> ScaledCodes | None:
+        if 32 % self.width or window.start % self.rows_per_unit:
+            return None
+        scales, zeros, groups = self.group_tables(window)
+        data = window.part(0).reshape(ceil_div(len(groups), self.rows_per_unit), -1)
+        levels = integers(0, (1 << self.width) - 1)
+        return ScaledCodes(
+            data, self.width, levels, scales, groups, run=1, zeros=zeros, order=self.order, gain=1
+        )
+
     def tables(self, window: Window) -> tuple[Floats, Floats]:
         """The scale and the zero point of each value."""
+        scales, zeros, groups = self.group_tables(window)
+        return scales[groups], zeros[groups]
+
+    def group_tables(self, window: Window) -> tuple[Floats, Floats, Indices]:
+        """The scales and the zero points as [groups, columns], and the group of each row."""
         columns, size = window.matrix.columns, window.number("group_size")
         scales = window.part(1, str(window.matrix.encoding.options["scales"]))
         scales = scales.astype(np.float32).reshape(-1, columns)
@@ -77,11 +95,12 @@ class GptqDecoder(GridDecoder):
         if len(window.buffers) > 3:
             groups = window.part(3, "I32")
         groups = checked_groups(window, groups - first, len(scales))
-        return scales[groups], zeros.astype(np.float32)[groups]
+        return scales, zeros.astype(np.float32), groups.astype(np.intp)
 
 
 class AwqDecoder(GptqDecoder):
     may_be_compensated = False
+    order = "interleaved"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from weightprint.formats.model import Matrix
 
 from .base import Decoder, Floats, Stride, Window, row_norms
+from .codes import ScaledCodes
 from .floats import FLOATS
 from .markers import endings
 from .packing import Group, Packing, UndecodableError, require_fit
@@ -52,6 +53,11 @@ class AffineDecoder(ScaledDecoder):
         products = (window.values.reshape(*biases.shape[:2], -1) - biases).reshape(window.shape)
         noise: Floats = np.hypot(super().noise(window), row_norms(products) * scales.relative_noise)
         return noise
+
+    def scaled_codes(self, window: Window) -> ScaledCodes | None:
+        codes, biases = super().scaled_codes(window), self.biases(window)[..., 0]
+        scales = FLOATS[str(window.matrix.encoding.options["scales"])]
+        return codes and replace(codes, biases=biases, relative_noise=float(scales.relative_noise))
 
     def biases(self, window: Window) -> Floats:
         stored = window.part(2, str(window.matrix.encoding.options["scales"]))

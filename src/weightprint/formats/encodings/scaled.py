@@ -10,7 +10,7 @@ multiplied by a Hadamard matrix before it was rounded).
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from typing import Any
 
@@ -20,7 +20,8 @@ from numpy.typing import NDArray
 from weightprint.errors import FormatError
 from weightprint.formats.model import Matrix
 
-from .base import DTYPES, Bounds, Decoder, Floats, Stride, Window, ceil_div, row_norms
+from .base import DTYPES, Bounds, Decoder, Floats, Indices, Stride, Window, ceil_div, row_norms
+from .codes import Order, ScaledCodes
 from .floats import FLOATS
 from .rounding import E2M1, GridDecoder, RoundingGrid, integers, unpack, unpack_down
 
@@ -28,6 +29,7 @@ HALF_PRECISION_ERROR = 2.0**-8
 """One rounding to BF16. PyTorch's quantizers work in the model's own dtype."""
 CALIBRATION = "GPTQ's error compensation, AWQ's or SmoothQuant's rescaling, or a search for scales"
 FLOAT8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
+BYTES = np.arange(256, dtype=np.uint8)
 TILE_ROWS, TILE_COLUMNS = 128, 4
 """A table of scales that is laid out for cuBLAS is padded to whole tiles of this size."""
 
@@ -83,6 +85,8 @@ class ScaledDecoder(GridDecoder):
     gain: float = 1
     caveat: str = CALIBRATION
     may_be_compensated: bool = False
+    dtype: str = ""
+    """As `ScaledCodes.dtype`. Without one, `levels` is in the order of the codes."""
 
     def strides(self, matrix: Matrix) -> list[Stride]:
         strides = [Stride(matrix.columns, matrix.spans[0].length // matrix.rows)]
@@ -123,53 +127,100 @@ class ScaledDecoder(GridDecoder):
     def steps(self, window: Window) -> Floats:
         return np.abs(self.tables(window)[0][..., 0]) * np.float32(self.gain)
 
+    def scaled_codes(self, window: Window) -> ScaledCodes | None:
+        (rows, columns), options = window.shape, window.matrix.encoding.options
+        scales, zeros, bands, run = self.band_tables(window)
+        if options.keys() & {"rotation", "groups"} or (self.gain and columns % run):
+            return None
+        if zeros is None and options.get("zero"):
+            zeros = np.full_like(scales, options["zero"])
+        layout, bits, dtype = options.get("codes"), int(self.bits), self.dtype
+        if layout == "bytes" or dtype == "I8":
+            bits, dtype, levels = 8, "I8", BYTES.view(np.int8).astype(np.float32)
+        else:
+            levels = np.roll(self.levels, 8) if layout == "signed" else self.levels
+        data = window.part(0).reshape(rows, -1)
+        order: Order = "swapped" if layout == "high-first" else "across"
+        return ScaledCodes(
+            data, bits, levels, scales, bands, run, zeros, order=order, dtype=dtype, gain=self.gain
+        )
+
     def tables(self, window: Window) -> tuple[Floats, Floats | float]:
         """The scale and the zero point of each run of each row."""
         matrix, options = window.matrix, window.matrix.encoding.options
-        if len(matrix.spans) == 1:
-            return np.ones((window.shape[0], 1, 1), np.float32), 0
-        named = [name for name in ("zeros", "groups", "global") if name in options]
-        extra = {name: window.part(2 + at, str(options[name])) for at, name in enumerate(named)}
-        block_rows, block_columns = window.number("block_rows"), window.number("block_columns")
-        width = ceil_div(matrix.columns, block_columns)
-        bands = np.arange(window.start, window.stop) // block_rows
+        scales, zeros, bands, run = self.band_tables(window)
         runs: NDArray[Any] | slice = slice(None)
-        if "groups" in extra:
-            runs = checked_groups(window, extra["groups"], width)
-        elif matrix.columns % block_columns and width > 1:
-            runs = np.arange(matrix.columns) // block_columns
+        if "groups" in options:
+            runs = checked_groups(window, _extra(window, "groups"), scales.shape[1])
+        elif matrix.columns % run:
+            runs = np.arange(matrix.columns) // run
+        if zeros is None:
+            return scales[bands][:, runs, None], float(options.get("zero", 0))
+        return scales[bands][:, runs, None], zeros[bands][:, runs, None]
 
-        scales = window.part(1, str(options["scales"])).astype(np.float32)
+    def band_tables(self, window: Window) -> tuple[Floats, Floats | None, Indices, int]:
+        """The scales and any zero points as [bands, runs], each row's band, and a run's length."""
+        matrix, options = window.matrix, window.matrix.encoding.options
+        if len(matrix.spans) == 1:
+            bands = np.zeros(window.shape[0], np.intp)
+            return np.ones((1, 1), np.float32), None, bands, matrix.columns
+        run = min(window.number("block_columns"), matrix.columns)
+        width = ceil_div(matrix.columns, run)
+        bands = np.arange(window.start, window.stop) // window.number("block_rows")
+        first, stop = int(bands[0]), int(bands[-1]) + 1
+        scales = _scales(window)
         if "tiled" in options:
             scales = untiled(scales, width)[window.start % TILE_ROWS :]
-        scales = scales.reshape(-1, width) * np.float32(options.get("factor", 1))
-        if "global" in extra:
-            overall = extra["global"].astype(np.float32)
-            scales = scales / overall if options["global_divides"] else scales * overall
-        scales = scales[bands - bands[0]][:, runs, None]
-        if "zeros" not in extra:
-            return scales, float(options.get("zero", 0))
-        zeros = extra["zeros"].reshape(-1, width)
-        if options["zeros_packed"]:
-            bits = int(self.bits)
-            return scales, centre(unpack_down(zeros, bits)[bands], bits)[:, runs, None]
-        return scales, zeros[bands].astype(np.float32)[:, runs, None]
+        scales = np.ascontiguousarray(scales.reshape(-1, width)[: stop - first])
+        if "zeros" not in options:
+            return scales, None, bands - first, run
+        stored = _extra(window, "zeros").reshape(-1, width)
+        if not options["zeros_packed"]:
+            return scales, stored[first:stop].astype(np.float32), bands - first, run
+        bits = int(self.bits)  # The zero points of 32 bands fill this many words.
+        codes = unpack_down(stored[first // 32 * bits : ceil_div(stop, 32) * bits], bits)
+        zeros = centre(np.ascontiguousarray(codes[first % 32 :][: stop - first]), bits)
+        return scales, zeros, bands - first, run
+
+
+def _extra(window: Window, name: str) -> NDArray[Any]:
+    options = window.matrix.encoding.options
+    named: list[str] = [each for each in ("zeros", "groups", "global") if each in options]
+    return window.part(2 + named.index(name), str(options[name]))
+
+
+def _scales(window: Window) -> Floats:
+    """In stored order. Scales of one byte are worked out once for each of the 256."""
+    options = window.matrix.encoding.options
+    stored = window.part(1, str(options["scales"]))
+    distinct = BYTES.view(stored.dtype) if stored.itemsize == 1 else stored
+    scales: Floats = distinct.astype(np.float32)
+    if (factor := options.get("factor", 1)) != 1:
+        scales *= np.float32(factor)
+    if "global" in options:
+        overall = _extra(window, "global").astype(np.float32)
+        scales = scales / overall if options["global_divides"] else scales * overall
+    return scales if distinct is stored else scales.take(stored.view(np.uint8), mode="wrap")
 
 
 class Float8Decoder(ScaledDecoder):
     """The step grows with the value, as for any float."""
 
     def __init__(self, dtype: str) -> None:
-        self.bits, self.plain = 8, FLOATS[dtype]
-        self.read_levels = lambda codes: self.table.take(codes)
+        self.bits, self.dtype, self.plain, self.gain = 8, dtype, FLOATS[dtype], 0
+        self.read_levels = lambda codes: self.levels.take(codes)
 
     @cached_property
-    def table(self) -> Floats:
+    def levels(self) -> Floats:  # type: ignore[override]
         """Made on first use, since it takes ml_dtypes, which is slow to import."""
-        return np.arange(256, dtype=np.uint8).view(DTYPES[self.plain.dtype]).astype(np.float32)
+        return BYTES.view(DTYPES[self.dtype]).astype(np.float32)
+
+    def scaled_codes(self, window: Window) -> ScaledCodes | None:
+        codes = super().scaled_codes(window)
+        return codes and replace(codes, relative_noise=float(self.plain.relative_noise))
 
     def grid(self, window: Window) -> RoundingGrid:
-        levels = self.table[np.isfinite(self.table)]
+        levels = self.levels[np.isfinite(self.levels)]
         # A power-of-two scale lets values reach the next power of two above the top level.
         return torch_grid(levels, *self.tables(window), clipping=float(levels.max()) / 7)
 
@@ -202,6 +253,7 @@ SCALED: dict[str, Decoder] = {
         lambda rows: rows.view(np.int8).astype(np.float32),
         clipping=0.5,
         may_be_compensated=True,
+        dtype="I8",
     ),
     "U8": ScaledDecoder(8, integers(0, 255), lambda rows: rows.astype(np.float32), clipping=0.5),
     **{

@@ -1,0 +1,70 @@
+"""One description of quantized rows that most encodings fit, and that the kernel reads directly."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Order = Literal["across", "swapped", "interleaved", "down"]
+"""How codes are packed. `across`: along a row, lowest bits first. `swapped`: the same, with each
+pair exchanged. `interleaved`: of each eight, the even columns and then the odd ones. `down`: a
+32-bit word holds one column's codes for several rows, lowest bits first."""
+
+
+@dataclass(frozen=True, slots=True)
+class ScaledCodes:
+    """Stored rows in which a value is (level of its code − zero) × scale + bias.
+
+    Each operation is rounded to float32. A scale serves a *run* of columns in a *band* of rows.
+    """
+
+    data: NDArray[np.uint8]
+    """[rows, bytes]; if packed down, [words, 4 × columns]."""
+    bits: int
+    levels: NDArray[np.float32]
+    """By code."""
+    scales: NDArray[np.float32]
+    """[bands, runs]."""
+    bands: NDArray[np.intp]
+    """Of each row."""
+    run: int
+    """The last one may be shorter, if there is no `gain`."""
+    zeros: NDArray[np.float32] | None = None
+    biases: NDArray[np.float32] | None = None
+    """Like `zeros`, one for each scale. No encoding has both."""
+    order: Order = "across"
+    dtype: str = ""
+    """If the codes are bytes of a dtype whose values are the levels, its name."""
+    gain: float = 0
+    """The step between levels in units of the scale, where they have a typical step."""
+    relative_noise: float = 0
+    """The rounding error that grows with value − bias, as a share of it."""
+
+    def noise(self, squares: NDArray[np.float32]) -> NDArray[np.float32]:
+        """As `Decoder.noise`, given each row's sum of (value − bias)² for the relative noise."""
+        noise: NDArray[np.float32] = np.sqrt(squares) * np.float32(self.relative_noise)
+        if not self.gain:
+            return noise
+        steps = self._steps()
+        if len(steps) == 1:  # NumPy sums a lone long row in another order than one of several.
+            steps = steps.repeat(2, axis=0)
+        norms = np.sqrt(np.einsum("ij,ij->i", steps, steps))
+        stepped: NDArray[np.float32] = (norms * np.float32(np.sqrt(self.run / 12)))[self.bands]
+        return np.hypot(stepped, noise) if self.relative_noise else stepped
+
+    def squared_steps(self) -> NDArray[np.float64]:
+        """Summed down each column, to the same bits as row by row. It takes a `gain`."""
+        steps = self._steps().astype(np.float64)
+        squares = steps * steps
+        counts = np.bincount(self.bands, minlength=len(steps)).astype(np.float64)
+        sums: NDArray[np.float64] = np.einsum("i,ij->j", counts, squares)
+        # Whole numbers add up exactly, in any order, while they stay below 2⁵³.
+        steps *= np.ldexp(1.0, (52 - np.frexp(sums)[1]) // 2)
+        if not (np.isfinite(sums).all() and (np.rint(steps) == steps).all()):
+            sums = reduce(np.add, (squares[band] for band in self.bands))
+        return sums if self.run == 1 else sums.repeat(self.run)
+
+    def _steps(self) -> NDArray[np.float32]:
+        return self.scales if self.gain == 1 else self.scales * np.float32(self.gain)
