@@ -14,6 +14,7 @@ from tests.support import command
 from tests.support.checkpoints import LLAMA_KEYS, converted, write_gguf
 from tests.support.command import document, refusal
 from tests.support.models import llama, save, tuned
+from tests.support.packing import packed
 from tests.support.servers import HubServer
 from weightprint import cli
 
@@ -107,6 +108,37 @@ def test_a_skipped_mask_that_differs_fails_and_compare_says_the_skip(tmp_path):
         assert (result.ok, result.read[1].skipped[0].name) == (False, "attn.mask")
         assert "attn.mask" in result.reasons[1]
     assert "attn.mask" in " ".join(weightprint.compare(base, copy).evidence)
+
+
+@pytest.mark.parametrize("name", [UP, "model.norm.weight"])
+def test_the_last_bit_of_a_double_counts(tmp_path, name):
+    wide = cast(BASE, float)
+    finer = wide[name].copy()
+    finer.view(np.uint64).flat[3] ^= 1
+    base = save(tmp_path / "base", wide | {name: finer})
+    for tensors, kind in ((wide, "modified"), (cast(BASE), "quantized")):
+        copy = save(tmp_path / kind, tensors)
+        for exact in (False, True):
+            assert weightprint.verify(copy, base=base, exact=exact).pair.kind == kind
+
+
+def test_the_scales_of_activations_are_listed_and_compared(tmp_path, base):
+    stored, name = packed(cast(BASE), "fp8-row")[0], UP.replace("weight", "input_scale")
+    original, same, other = (
+        save(tmp_path / f"m{n}", stored | {name: np.float32(scale)})
+        for n, scale in enumerate((1, 1, 50))
+    )
+    (policy := tmp_path / "policy.toml").write_text("nothing_unread = true")
+
+    def failed(copy):
+        result = weightprint.verify(copy, base=original, expect="identical", policy=policy)
+        return {failure.rule for failure in result.failures}
+
+    assert failed(same) == set()
+    assert failed(other) == {"expect", "nothing_unread"}
+    assert failed(save(tmp_path / "without", stored)) == {"expect"}
+    result = weightprint.verify(other, base=base, expect="quantized")
+    assert (result.ok, [tensor.name for tensor in result.read[1].skipped]) == (True, [name])
 
 
 def test_another_layout_under_the_same_names_does_not_load(tmp_path, base):

@@ -1,14 +1,18 @@
-"""The tensors that a fingerprint skips as masks, tables or counters, read for the gate."""
+"""The tensors that a fingerprint skips as no weights, read for the gate."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from weightprint.concurrency import map_at_once
+from weightprint.formats.checkpoint.shards import HEADERS_AT_ONCE
 from weightprint.formats.checkpoint.tensors import as_matrix, is_readable
+from weightprint.formats.encodings.groups import ACTIVATION_SCALE
 from weightprint.formats.encodings.rows import read_plain
 from weightprint.formats.encodings.tiles import tiles_of
 from weightprint.formats.model import Checkpoint, StoredTensor
@@ -39,8 +43,25 @@ class Buffer:
 
 
 async def read_buffers(source: Source, checkpoint: Checkpoint) -> dict[str, Buffer]:
+    """Its masks, tables and counters."""
     names = (entry.name for entry in checkpoint.skipped if not entry.unread_values)
-    return {n: await _read(source, checkpoint.stored[n]) for n in names if n in checkpoint.stored}
+    return await _read_all(source, [checkpoint.stored[n] for n in names if n in checkpoint.stored])
+
+
+async def read_activation_scales(source: Source, checkpoint: Checkpoint) -> dict[str, Buffer]:
+    """What a quantizer saved beside its packed weights, and no decoder reads."""
+    listed = {m.name for m in checkpoint.matrices} | {entry.name for entry in checkpoint.skipped}
+    scales = [
+        tensor
+        for name, tensor in checkpoint.stored.items()
+        if name not in listed and ACTIVATION_SCALE.fullmatch(name.rpartition(".")[2])
+    ]
+    return await _read_all(source, scales)
+
+
+async def _read_all(source: Source, tensors: Sequence[StoredTensor]) -> dict[str, Buffer]:
+    buffers = await map_at_once(partial(_read, source), tensors, HEADERS_AT_ONCE)
+    return {tensor.name: buffer for tensor, buffer in zip(tensors, buffers, strict=True)}
 
 
 async def _read(source: Source, tensor: StoredTensor) -> Buffer:

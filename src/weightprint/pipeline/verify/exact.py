@@ -12,6 +12,7 @@ from weightprint.formats.model import Checkpoint
 from weightprint.lineage import sentences
 from weightprint.lineage.evidence import Differences
 from weightprint.lineage.pair.alignment import Alignment, search
+from weightprint.lineage.pair.distance import State
 from weightprint.lineage.pair.verdict import count_differences, count_matches
 from weightprint.lineage.rules import classify, judge_kinship
 from weightprint.pipeline.resolve import opened
@@ -20,7 +21,7 @@ from weightprint.results import Pair
 from weightprint.sources.base import Source
 
 from .subjects import Subject
-from .values import OpenModel, ValueCheck, check_values
+from .values import OpenModel, Tally, ValueCheck, check_values
 
 LISTED_TENSORS = 5
 
@@ -51,12 +52,14 @@ async def check_exactly(
                 await (await files.open(name)).ensure_unchanged()
     caveats = _caveats(check, copy, aligned)
     edited = [name for name, excuse in caveats.items() if not excuse]
+    finer = _below_float32(check, aligned)
+    changed = (*edited, *(name for name, state in finer.items() if state == "changed"))
     doubts, sketched = list(_doubts(check, caveats, before, after)), count_differences(aligned)
     # Where not every value could be checked, what the sketches show still stands.
-    found = replace(sketched, changed=tuple(edited) or sketched.changed, is_complete=False)
+    found = replace(sketched, changed=changed or sketched.changed, is_complete=False)
     if not doubts:
-        rounded = sum(bool(tally.unequal) for tally in check.tallies.values())
-        found = Differences(changed=tuple(edited), rounded=rounded, is_in_place=found.is_in_place)
+        rounded = sum(bool(tally.unequal) for tally in check.tallies.values()) + len(finer)
+        found = Differences(changed=changed, rounded=rounded, is_in_place=found.is_in_place)
     kind, rule = classify(found)
     count = sum(tally.checked for tally in check.tallies.values())
     listed = [f"Changes: {', '.join(pair.changes)}."] if pair.changes else []
@@ -79,6 +82,18 @@ async def _read(source: Source) -> tuple[OpenModel, Checkpoint]:
     if checkpoint.adapter:
         raise UsageError(f"{source.location} is an adapter. --exact needs the merged weights.")
     return OpenModel(source, {matrix.name: matrix for matrix in checkpoint.matrices}), checkpoint
+
+
+def _below_float32(check: ValueCheck, aligned: Alignment) -> dict[str, State]:
+    """Values are checked as float32. Only the hashes see the further bits of a wider type."""
+    a, b = aligned.a.tensors, aligned.b.tensors
+    return {
+        m.link.b.name: m.state
+        for m in aligned.measures
+        if m.state != "equal"
+        and "F64" in (a[m.link.a.name].storage, b[m.link.b.name].storage)
+        and not check.tallies.get(m.link.b.name, Tally()).unequal
+    }
 
 
 def _caveats(check: ValueCheck, copy: OpenModel, aligned: Alignment) -> dict[str, str]:

@@ -10,7 +10,7 @@ from weightprint.formats.model import Checkpoint
 from weightprint.grouping import grouped
 from weightprint.sources.base import Source
 
-from .buffers import FLOATS, Buffer, read_buffers
+from .buffers import FLOATS, Buffer, read_activation_scales, read_buffers
 from .folder import Folder
 from .loaders import adapter_files, misloads
 from .side_files import SideFiles, read_side_files
@@ -35,6 +35,7 @@ class Inventory:
     shared: tuple[frozenset[str], ...]
     """Each group of names for one stored tensor. Safetensors would keep one name of each."""
     buffers: dict[str, Buffer]
+    activation_scales: dict[str, Buffer]
     side_files: SideFiles
 
 
@@ -60,6 +61,7 @@ async def read_inventory(source: Source) -> Inventory:
         shared=_shared(checkpoint),
         shapes={name: t.shape for name, t in checkpoint.stored.items() if t.dtype in FLOATS},
         buffers=await read_buffers(source, checkpoint),
+        activation_scales=await read_activation_scales(source, checkpoint),
         side_files=await read_side_files(folder, checkpoint, others),
     )
 

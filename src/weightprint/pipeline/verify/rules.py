@@ -7,7 +7,7 @@ from weightprint.results import Failure, Verification
 
 from .drift import excess_drift
 from .policy import Policy
-from .sameness import equal_buffers, naming_of
+from .sameness import equal_buffers, equal_scales, naming_of
 from .subjects import Subject
 
 
@@ -33,8 +33,9 @@ def _unread(base: Subject, model: Subject) -> str | None:
         return gone
     if model.inventory and not model.inventory.is_listed:
         return f"The folder of {model.name} cannot be listed, so it may hold more than was read."
-    reading = model.reading
-    compared = set(equal_buffers(base, model, naming_of(base, model), rounded=True).values())
+    reading, naming = model.reading, naming_of(base, model)
+    compared = set(equal_buffers(base, model, naming, rounded=True).values())
+    compared.update(equal_scales(base, model, naming).values())
     skipped = (tensor.name for tensor in reading.skipped if tensor.name not in compared)
     unread = dict.fromkeys((*reading.ignored_files, *reading.adapter_files, *skipped))
     return f"Not read: {first_few(unread)}." if unread else None

@@ -44,6 +44,8 @@ def loading_differences(base: Subject, model: Subject, *, rounded: bool) -> Iter
         if reshaped := [y for x, y in kept.items() if before[x] != after[y]]:
             yield f"Tensors kept their names but not their shapes: {first_few(reshaped)}."
     yield from _changed_buffers(base, model, naming, rounded)
+    if not rounded:  # A quantizer chooses these scales itself.
+        yield from _changed_scales(base, model, naming)
 
 
 def naming_of(base: Subject, model: Subject) -> Naming:
@@ -94,6 +96,21 @@ def _changed_buffers(base: Subject, model: Subject, naming: Naming, rounded: boo
         return
     if differing := [y for x, y in named.items() if x not in equal]:
         yield f"Tensors that are skipped as masks or tables differ: {first_few(differing)}."
+
+
+def equal_scales(base: Subject, model: Subject, naming: Naming) -> dict[str, str]:
+    """The base's scales of activations that the model holds too, with their names there."""
+    before, after = base.activation_scales, model.activation_scales
+    named = naming.counterparts(before, after)
+    return {x: y for x, y in named.items() if before[x].is_kept_in(after[y], rounded=False)}
+
+
+def _changed_scales(base: Subject, model: Subject, naming: Naming) -> Iterator[str]:
+    equal = equal_scales(base, model, naming)
+    differing = base.activation_scales.keys() - equal.keys()
+    differing |= model.activation_scales.keys() - equal.values()
+    if differing and base.inventory and model.inventory:
+        yield f"The scales of activations differ: {first_few(sorted(differing))}."
 
 
 def _lone_buffers(

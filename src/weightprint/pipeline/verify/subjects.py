@@ -18,7 +18,7 @@ from weightprint.pipeline.index.steps import index_model, plan_model
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.resolve import find_model, opened
 from weightprint.pipeline.session import Session, wait_for
-from weightprint.results import Reading
+from weightprint.results import Reading, SkippedTensor
 from weightprint.sources.spec import (
     APART,
     apart,
@@ -29,10 +29,13 @@ from weightprint.sources.spec import (
     public_form,
 )
 
+from .buffers import Buffer
 from .inventory import Inventory, read_inventory
 from .side_files import PICKLE
 
 log = logging.getLogger(__name__)
+
+SCALE = "scale of activations, not a weight"
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +62,12 @@ class Subject:
         if self.inventory:
             return set(self.inventory.buffers)
         return {entry.name for entry in self.fingerprint.skipped if not entry.unread_values}
+
+    @property
+    def activation_scales(self) -> dict[str, Buffer]:
+        if self.applied_to:
+            return self.applied_to.activation_scales
+        return self.inventory.activation_scales if self.inventory else {}
 
     @property
     def code(self) -> set[str]:
@@ -167,6 +176,7 @@ class Subjects:
                 base = self._once(adapter.base)
         progress = self.session.progress
         model = wait_for(lambda: index_model(store, request, credentials, progress, fresh=True))
+        scales = (SkippedTensor(name=n, reason=SCALE) for n in sorted(inventory.activation_scales))
         reading = Reading(
             model=model.name,
             basis="read" if model.bytes_read or not model.shards else "proven",
@@ -174,7 +184,7 @@ class Subjects:
             files=inventory.files,
             ignored_files=inventory.ignored,
             adapter_files=inventory.adapters,
-            skipped=model.skipped,
+            skipped=(*model.skipped, *scales),
         )
         if not (version := store.catalogue.find(model.name)):
             raise StoreChangedError.of(model.name)
