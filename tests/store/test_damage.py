@@ -14,6 +14,7 @@ from tests.support.command import document, refusal, weightprint
 from tests.support.damage import damage_a_file, damage_a_row, flip_a_bit, sql, stored
 from tests.support.models import llama, save, tuned
 from weightprint.store.store import Store
+from weightprint.store.tables import SCHEMA
 
 ADVICE = "weightprint check"
 FAMILY, STRANGERS = {"base", "tune", "leaf"}, {"other", "its-tune"}
@@ -238,6 +239,15 @@ def test_a_damaged_record_is_left_out_of_the_list_and_can_be_removed(home):
     assert len(document("list", code=2)["models"]) == 4
     document("remove", "tune")
     assert document("check")["ok"]
+
+
+@pytest.mark.parametrize("number", range(1, int(SCHEMA)))
+def test_a_lowered_schema_number_is_damage(whole, home, number):
+    sql(home, "UPDATE weightprint_schema SET version_num = ?", f"{number:04}")
+    assert faulty() == {None}
+    assert "The schema number" in refusal("lineage")
+    sql(home, "UPDATE weightprint_schema SET version_num = ?", SCHEMA)
+    assert document("lineage") == whole.lineage
 
 
 def test_a_damaged_file_hash_is_worked_out_again(whole, home):

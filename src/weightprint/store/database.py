@@ -1,6 +1,7 @@
 """Connections to the catalogue, and its schema. Database errors stop here, as `StoreError`."""
 
 import json
+import re
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -39,6 +40,8 @@ BEGIN_WRITE = {
 ISOLATION = {"postgresql": "READ COMMITTED"}
 # SQLite's names, and PostgreSQL's code. SQLite reports an exceeded quota as a failed write.
 NO_ROOM = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "53100")
+# A migration meets what it makes only if the catalogue is newer than its schema number says.
+ALREADY_MADE = re.compile("already exists|duplicate column")
 
 
 class Database:
@@ -120,7 +123,18 @@ class Database:
                 tables.metadata.create_all(connection)
                 connection.execute(tables.schema.insert().values(version_num=tables.SCHEMA))
             elif found != tables.SCHEMA:
-                migrate(connection)
+                self._migrate(connection)
+
+    def _migrate(self, connection: Connection) -> None:
+        try:
+            migrate(connection)
+        except DBAPIError as error:
+            if not ALREADY_MADE.search(str(error.orig).partition("\n")[0]):
+                raise
+            raise self._wrong_number() from None
+
+    def _wrong_number(self) -> DamagedStoreError:
+        return DamagedStoreError.of(f"The schema number of the catalogue {self.label}")
 
     def _schema(self, connection: Connection) -> str | None:
         has_table = inspect(connection).has_table
@@ -128,7 +142,7 @@ class Database:
         if found is None and not has_table(tables.models.name):
             return None
         if not (isinstance(found, str) and found.isdecimal() and found >= tables.FIRST_SCHEMA):
-            raise DamagedStoreError.of(f"The schema number of the catalogue {self.label}")
+            raise self._wrong_number()
         if found > tables.SCHEMA:
             raise StoreError(
                 f"The catalogue {self.label} has schema {found}, from a newer Weightprint; this "
