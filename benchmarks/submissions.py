@@ -17,7 +17,8 @@ from pathlib import Path
 import httpx
 
 from tests.support.models import llama, save
-from tests.support.service import PATIENCE, Service, drain_prefect, eventually, serving
+from tests.support.processes import PATIENCE, eventually
+from tests.support.service import Service, drain_prefect, serving
 from weightprint.cli.serve import turn_telemetry_off
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
-from tests.support.servers import free_port
+from tests.support.servers import closed_port
 
 pytest_plugins = ["tests.support.postgres", "tests.support.service"]
 
@@ -29,6 +29,9 @@ os.environ.update(
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
     PREFECT_LOGGING_TO_API_BATCH_INTERVAL="0.2",
+    # On a busy machine, a Dask process can spend longer on its imports than Dask waits for it.
+    DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT="10 minutes",
+    DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP="10 minutes",
     AWS_EC2_METADATA_DISABLED="true",
     HF_HUB_CACHE=hub_cache.name,
     OPENBLAS_NUM_THREADS="1",
@@ -54,4 +57,4 @@ def home(tmp_path, monkeypatch):
 def no_public_hub(request, monkeypatch):
     """A name that is not a path is tried on the Hub, which only the tests marked so may reach."""
     if not request.node.get_closest_marker("hub"):
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{closed_port()}")

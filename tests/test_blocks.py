@@ -2,7 +2,7 @@ import sys
 
 from prefect.blocks.fields import SecretDict
 
-from tests.support.service import run_command
+from tests.support.processes import run_command
 from weightprint.blocks import SourceCredentials, WeightprintStore
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +15,8 @@ from prefect.blocks.fields import SecretDict
 
 import weightprint
 from tests.support.models import llama, save, tuned
-from tests.support.servers import free_port, s3_server
-from tests.support.service import PATIENCE, background, eventually
+from tests.support.processes import PATIENCE, background, eventually
+from tests.support.servers import s3_server
 from weightprint.blocks import SourceCredentials, WeightprintStore
 from weightprint.errors import FormatError, UsageError
 from weightprint.flows import index_model
@@ -35,15 +36,22 @@ def index(source, **parameters):
 @pytest.fixture
 def cluster(tmp_path):
     """A scheduler's client, and its two worker processes, whose own store is not the run's."""
-    address = f"tcp://127.0.0.1:{(port := free_port())}"
     options = {"cwd": tmp_path, "env": os.environ | {"WEIGHTPRINT_HOME": str(tmp_path / "wrong")}}
     with ExitStack() as stack:
 
         def start(name, *arguments):
             command = [*DASK, *arguments, *LOOPBACK]
-            return stack.enter_context(background(command, tmp_path / f"{name}.log", **options))
+            process = stack.enter_context(background(command, tmp_path / f"{name}.log", **options))
+            stack.callback(process.kill)  # A worker that is stopped or at work outlasts SIGTERM.
+            return process
 
-        start("scheduler", "scheduler", "--port", str(port))
+        def greeting():
+            log = (tmp_path / "scheduler.log").read_text()
+            assert scheduler.poll() is None, log
+            return re.search(r"Scheduler at: +(\S+)\n", log)
+
+        scheduler = start("scheduler", "scheduler", "--port", "0", "--preload", "weightprint.tasks")
+        address = eventually(greeting, "the scheduler to start")[1]
         workers = {
             name: start(name, "worker", address, "--name", name, "--nthreads", "1", "--no-nanny")
             for name in ("doomed", "survivor")

@@ -9,8 +9,9 @@ from prefect.settings import temporary_settings
 
 import weightprint
 from tests.support.models import llama, save, tuned
-from tests.support.servers import RangeServer, free_port
-from tests.support.service import WEIGHTPRINT, background, eventually, run_command
+from tests.support.processes import background, eventually, run_command
+from tests.support.servers import RangeServer, closed_port
+from tests.support.service import WEIGHTPRINT
 from weightprint.cli import run
 from weightprint.reports.json import to_json
 from weightprint.settings import Settings
@@ -68,7 +69,7 @@ def test_sigterm_ends_the_command_with_no_traceback(service, tmp_path):
 
 
 def test_an_api_that_does_not_answer_is_a_clear_error(tmp_path, capsys):
-    with temporary_settings({"api.url": f"http://127.0.0.1:{free_port()}/api"}):
+    with temporary_settings({"api.url": f"http://127.0.0.1:{closed_port()}/api"}):
         assert run(["index", str(tmp_path), "--prefect"]) == 2
 
     error = capsys.readouterr().err

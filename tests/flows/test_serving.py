@@ -12,8 +12,9 @@ import pytest
 import weightprint
 from benchmarks.submissions import submit_while_indexing
 from tests.support.models import llama, save
+from tests.support.processes import PATIENCE, eventually, run_command
 from tests.support.servers import RangeServer
-from tests.support.service import PATIENCE, PREFECT, eventually, run_command, serving
+from tests.support.service import PREFECT, serving
 from weightprint.blocks import WeightprintStore
 from weightprint.cli import run
 from weightprint.flows import index_model

@@ -14,7 +14,7 @@ import yaml
 
 import weightprint
 from tests.support.models import llama, save
-from tests.support.service import run_command
+from tests.support.processes import run_command
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = {

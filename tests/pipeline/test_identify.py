@@ -10,7 +10,7 @@ import pytest
 from tests.support.checkpoints import converted, write_gguf
 from tests.support.command import document, refusal, weightprint
 from tests.support.models import llama, save, tuned
-from tests.support.servers import HubServer, RangeServer, free_port
+from tests.support.servers import HubServer, RangeServer, closed_port
 from weightprint import identify
 from weightprint.pipeline.identify.lists import list_references, public_models
 from weightprint.sources.spec import parse_hub_address
@@ -124,7 +124,7 @@ def test_references_wait_for_the_hub_together(hub, chosen, monkeypatch):
     references = [f"org/{number}" for number in range((chosen or 32) + 1)]
     for name in references:
         hub.publish(name, "wide")
-    together = threading.Barrier(chosen or 32, timeout=5)
+    together = threading.Barrier(chosen or 32, timeout=60)
 
     def meet(_):
         with suppress(threading.BrokenBarrierError):
@@ -201,7 +201,7 @@ def test_what_cannot_be_read_is_unchecked_and_not_unrelated(hub, tmp_path):
     hub.answer = gated
     hub.publish("org/gated", "base")
     (tmp_path / "cut.safetensors").write_bytes(b"\x10" + bytes(9))
-    closed = f"http://127.0.0.1:{free_port()}/model.safetensors"
+    closed = f"http://127.0.0.1:{closed_port()}/model.safetensors"
     unread = ["org/gated", "org/gone", closed, "cut.safetensors"]
     found = identify("tune", against=[*unread, "twin"])
     assert statuses(found) == dict.fromkeys(unread, "unchecked") | {"twin": "no-match"}

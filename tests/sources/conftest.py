@@ -12,9 +12,11 @@ def short_pauses(monkeypatch):
 
 
 @pytest.fixture
-def short_timeouts(monkeypatch):
+def short_timeouts(request, monkeypatch):
+    """By default only the first attempt is hurried, so that a busy machine loses no other."""
+    timeouts = getattr(request, "param", (0.3, 5, 120))
     for name in ("FIRST_CONTACT", "OPENING", "READING"):
-        monkeypatch.setattr(retries, name, replace(getattr(retries, name), timeouts=(0.3,) * 3))
+        monkeypatch.setattr(retries, name, replace(getattr(retries, name), timeouts=timeouts))
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from email.utils import formatdate
 import httpx
 import pytest
 
-from tests.support.servers import Faults, RangeServer, free_port
+from tests.support.servers import Faults, RangeServer, closed_port
 from weightprint.errors import (
     AccessDeniedError,
     SourceChangedError,
@@ -153,6 +153,7 @@ async def test_a_lasting_fault_names_the_file(server, fault, error, cause, reque
     assert len(server.log) == requests
 
 
+@pytest.mark.parametrize("short_timeouts", [(0.3,) * 3], indirect=True)
 async def test_a_server_that_never_answers(server, short_timeouts):
     server.faults = Faults(share=1, kinds=("silence",), stall_seconds=60)
     with pytest.raises(TransientSourceError, match="timed out"):
@@ -161,7 +162,7 @@ async def test_a_server_that_never_answers(server, short_timeouts):
 
 async def test_a_closed_port():
     with pytest.raises(TransientSourceError, match="connection refused; tried 3"):
-        await read_all(f"http://127.0.0.1:{free_port()}")
+        await read_all(f"http://127.0.0.1:{closed_port()}")
 
 
 async def test_a_server_without_ranges_is_read_once_or_refused(

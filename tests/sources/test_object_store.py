@@ -5,7 +5,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import _registry
 
-from tests.support.servers import S3, Faults, RangeServer, free_port, s3_server
+from tests.support.servers import S3, Faults, RangeServer, closed_port, s3_server
 from weightprint.errors import (
     AccessDeniedError,
     MissingExtraError,
@@ -57,7 +57,7 @@ async def test_a_store_that_fails_often(folder, content):
 async def test_an_unreachable_store():
     pytest.importorskip("s3fs")
     with pytest.raises(TransientSourceError, match=r"s3://models/m: Could not connect.*3 times"):
-        async with on(S3(f"http://127.0.0.1:{free_port()}"), "s3://models/m"):
+        async with on(S3(f"http://127.0.0.1:{closed_port()}"), "s3://models/m"):
             pass
 
 

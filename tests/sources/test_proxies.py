@@ -4,7 +4,7 @@ import sys
 import httpx
 import pytest
 
-from tests.support.servers import RangeServer, free_port
+from tests.support.servers import RangeServer, closed_port
 from weightprint.errors import MissingExtraError, TransientSourceError, UsageError
 from weightprint.sources.http.proxies import proxy_for
 from weightprint.sources.resolve import open_source
@@ -92,7 +92,7 @@ async def test_a_proxys_password_goes_to_the_proxy(server, proxy, monkeypatch):
 )
 async def test_a_proxy_that_cannot_be_used(server, monkeypatch, scheme, error, advice):
     monkeypatch.setitem(sys.modules, "socksio", None)
-    monkeypatch.setenv("ALL_PROXY", f"{scheme}://me:hush@127.0.0.1:{free_port()}")
+    monkeypatch.setenv("ALL_PROXY", f"{scheme}://me:hush@127.0.0.1:{closed_port()}")
     with pytest.raises(error, match=advice) as raised:
         await read(server)
     assert "hush" not in str(raised.value)

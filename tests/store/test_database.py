@@ -11,7 +11,7 @@ from sqlalchemy import Engine, event, select
 
 from tests.support.command import document, refusal
 from tests.support.models import llama, save, tuned
-from tests.support.servers import free_port
+from tests.support.servers import closed_port
 from weightprint.errors import StoreError
 from weightprint.settings import Settings
 from weightprint.store import tables
@@ -117,7 +117,7 @@ def test_upkeep_works_on_each_database(settings, tmp_path):
     ],
 )
 def test_an_unusable_url_is_refused_without_its_password(monkeypatch, url):
-    monkeypatch.setenv("WEIGHTPRINT_DATABASE_URL", url.format(port=free_port()))
+    monkeypatch.setenv("WEIGHTPRINT_DATABASE_URL", url.format(port=closed_port()))
     message = refusal("list")
     assert "postgres" in message.lower()
     assert "hush" not in message

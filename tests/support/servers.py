@@ -5,6 +5,7 @@ with RangeServer(folder, faults=Faults(share=0.2)) as server:
     server.bytes_sent, server.log
 """
 
+import atexit
 import hashlib
 import json
 import random
@@ -12,7 +13,6 @@ import re
 import shutil
 import socket
 import struct
-import subprocess
 import threading
 import time
 from collections import deque
@@ -20,9 +20,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import pytest
+
+from tests.support.processes import background, eventually
 
 PIECE = 64 * 1024
 FAULT_KINDS = ("hang-up", "reset", "short", "stall", "429", "500", "502", "503")
@@ -311,7 +314,18 @@ class HubServer(RangeServer):
         return handler.reply(200, headers, json.dumps(entries).encode())
 
 
+_RESERVED = socket.socket()
+_RESERVED.bind(("127.0.0.1", 0))
+atexit.register(_RESERVED.close)
+
+
+def closed_port():
+    """Nothing listens on it, and no other test's server can be given it."""
+    return _RESERVED.getsockname()[1]
+
+
 def free_port():
+    """For a server that cannot choose its own. It must be taken at once."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
@@ -350,21 +364,13 @@ def s3_server():
     program = shutil.which("moto_server") or pytest.skip(
         "no S3 server: uv tool install 'moto[server]'"
     )
-    port = free_port()
-    command = [program, "-H", "127.0.0.1", "-p", str(port)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
-        while not _listening(port):
-            assert process.poll() is None, "moto_server did not start"
-            time.sleep(0.05)
-        s3 = S3(f"http://127.0.0.1:{port}")
+    command = [program, "-H", "127.0.0.1", "-p", "0"]
+    with TemporaryDirectory() as folder, background(command, log := Path(folder, "log")) as process:
+
+        def greeting():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"Running on (http://127\.0\.0\.1:\d+)\D", log.read_text())
+
+        s3 = S3(eventually(greeting, "moto_server to start")[1])
         s3.filesystem().mkdir(s3.bucket)
         yield s3
-    finally:
-        process.kill()
-        process.wait()
-
-
-def _listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -49,7 +49,7 @@ def details(page, *words):
     found = page.locator("dialog[open] #shown")
     for each in words:
         found = found.filter(has_text=each)
-    found.wait_for(timeout=20_000)
+    found.wait_for()
     return found
 
 
@@ -266,7 +266,7 @@ def test_on_a_phone_a_chart_is_whole_and_what_scrolls_says_so(visit, both_pages,
     assert all(mark["left"] >= 0 and mark["right"] <= PHONE["width"] for mark in marks)
     assert bool(marks) == (which == "pair")
     wide = "#tensors" if which == "pair" else ".family"
-    page.locator(f"{wide} .cue", has_text="↔").first.wait_for(timeout=20_000)
+    page.locator(f"{wide} .cue", has_text="↔").first.wait_for()
 
 
 def test_a_large_family_is_an_outline_that_opens_at_the_model_asked_for(visit):
