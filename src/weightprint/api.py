@@ -24,7 +24,6 @@ from weightprint.pipeline import lineage
 from weightprint.pipeline.index.steps import Progress
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.session import Session, spec_of, wait_for
-from weightprint.pipeline.watch.recursive import index_recursively
 from weightprint.results import (
     Declaration,
     Descendants,
@@ -84,6 +83,8 @@ def index(
         member: Index only the model that has this name in a pack.
         force: Read every shard again, even if it has not changed.
     """
+    from weightprint.pipeline.watch.recursive import index_recursively
+
     options = IndexOptions(
         include=as_globs(include),
         exclude=as_globs(exclude),

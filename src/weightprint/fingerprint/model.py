@@ -84,13 +84,17 @@ class TensorSummary:
 class Fingerprint(ABC):
     """One version of one model."""
 
-    id: str
     projection: int
     """The version that made its sketches. Those of two versions cannot be compared."""
     tensors: Mapping[str, TensorSummary]
     """By name, in name order."""
     skipped: Sequence[Skipped]
     hints: Hints
+
+    @property
+    @abstractmethod
+    def id(self) -> str:
+        """From the tensors' names and values alone."""
 
     @abstractmethod
     def lines(self, axes: Sequence[tuple[str, Axis]], stop: int | None = None) -> Lines:

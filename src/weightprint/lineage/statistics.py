@@ -1,7 +1,9 @@
 """Tests on sketches: do these lines hold the same learned values?"""
 
 import math
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import NamedTuple, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,6 +15,8 @@ from weightprint.formats.encodings.base import Floats
 from weightprint.lineage import thresholds as th
 
 Doubles = NDArray[np.float64]
+
+T = TypeVar("T")
 
 
 class Agreement(NamedTuple):
@@ -31,9 +35,23 @@ def is_testable(tensor: Shaped) -> bool:
     return tensor.rows >= th.MIN_LINES and tensor.columns >= th.MIN_LINES
 
 
-def matrices_of(model: Fingerprint) -> list[TensorSummary]:
+def once_per_model(work: Callable[[Fingerprint], T]) -> Callable[[Fingerprint], T]:
+    """Keep the answer for as long as the model is in use. It must not refer to the model."""
+    answers: WeakKeyDictionary[Fingerprint, T] = WeakKeyDictionary()
+
+    @wraps(work)
+    def answer(model: Fingerprint) -> T:
+        if model not in answers:
+            answers[model] = work(model)
+        return answers[model]
+
+    return answer
+
+
+@once_per_model
+def matrices_of(model: Fingerprint) -> Sequence[TensorSummary]:
     """The tensors that are wide and tall enough to test."""
-    return [tensor for tensor in model.tensors.values() if is_testable(tensor)]
+    return tuple(filter(is_testable, model.tensors.values()))
 
 
 def is_constant(tensor: TensorSummary) -> bool:
@@ -54,7 +72,7 @@ def directions(lines: Lines) -> Floats:
 def standardized(lines: Lines) -> Floats:
     """Directions without what any two matrices may have in common: a mean line and a diagonal."""
     cells = directions(lines)
-    cells -= cells.mean(axis=0)
+    cells -= np.einsum("ij->j", cells) / len(cells)  # `mean` takes four times as long.
     positions = np.arange(len(cells))
     cells[positions, positions % BINS] = 0
     return unit(cells.T).T
@@ -83,14 +101,16 @@ def _agreement(a: Floats, b: Floats) -> Agreement:
 
 def is_learned(model: Fingerprint, tensor: TensorSummary) -> bool:
     """Whether strangers could not both hold this matrix by computing it."""
-    known = _learned.setdefault(model, {})
+    known = _learned(model)
     if tensor.name not in known:
         known[tensor.name] = _is_learned(model, tensor)
     return known[tensor.name]
 
 
-_learned: WeakKeyDictionary[Fingerprint, dict[str, bool]] = WeakKeyDictionary()
-"""A new model is asked about the same few matrices for each of its relatives."""
+@once_per_model
+def _learned(model: Fingerprint) -> dict[str, bool]:
+    """A new model is asked about the same few matrices for each of its relatives."""
+    return {}
 
 
 def _is_learned(model: Fingerprint, tensor: TensorSummary) -> bool:
@@ -167,6 +187,7 @@ def line_distances(a: Lines, b: Lines) -> Doubles:
     return squared_distances
 
 
+@once_per_model
 def unread_share(model: Fingerprint) -> float:
     unread = sum(tensor.unread_values for tensor in model.skipped)
     return unread / max(unread + sum(tensor.size for tensor in model.tensors.values()), 1)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
 from weightprint.errors import DamagedStoreError, StoreChangedError
+from weightprint.fingerprint.cached import CachedFingerprint
 from weightprint.fingerprint.model import Fingerprint
 from weightprint.lineage.pair.compare import compare
 from weightprint.lineage.search.signature import shortlist, signature
@@ -14,6 +15,9 @@ from weightprint.store.relatives import Finding
 from weightprint.store.store import Store
 
 log = logging.getLogger(__name__)
+
+CACHED_FROM = 4
+"""With this many relatives, keeping a model's own lines is worth the memory."""
 
 
 def record_lineage(store: Store, name: str) -> None:
@@ -85,6 +89,7 @@ def measure(
 ) -> list[Finding]:
     """Compare in the order of the names, whichever model came first."""
     own = own or store.fingerprint(version)
+    own = CachedFingerprint(own) if len(others) >= CACHED_FROM else own
     findings = []
     for other in others:
         with suppress(StoreChangedError):  # One of the two was removed meanwhile.

@@ -32,10 +32,14 @@ class StoredFingerprint(Fingerprint):
 
     def __init__(self, manifest: Manifest, read: Read) -> None:
         self.manifest, self.projection = manifest, manifest.projection
-        self.id, self.skipped, self.hints = manifest.id, manifest.skipped, manifest.hints
+        self.skipped, self.hints = manifest.skipped, manifest.hints
         self._entries = {entry.summary.name: entry for entry in manifest.entries}
         self.tensors = {name: self._entries[name].summary for name in sorted(self._entries)}
         self._arrays = {array: StoredArray(array, manifest.parts, read) for array in ARRAYS}
+
+    @property
+    def id(self) -> str:
+        return self.manifest.id
 
     def lines(self, axes: Sequence[tuple[str, Axis]], stop: int | None = None) -> Lines:
         runs = [_run(self._entries[name], axis, stop) for name, axis in axes]
@@ -44,7 +48,9 @@ class StoredFingerprint(Fingerprint):
             self._arrays[array].gather(ranges)
             for array in ("sketches", "scales", "norms", "hashes")
         )
-        return Lines(codes * scales[:, None], norms, hashes, self._noise(runs, norms))
+        sketches = codes.astype(np.float32)
+        sketches *= scales[:, None]
+        return Lines(sketches, norms, hashes, self._noise(runs, norms))
 
     def values(self, name: str) -> NDArray[np.float32]:
         entry = self._entries[name]

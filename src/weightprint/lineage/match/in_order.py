@@ -94,7 +94,7 @@ def _bands(tensors: Sequence[TensorSummary]) -> NDArray[np.uint16]:
     return np.frombuffer(simhashes, np.uint16).reshape(len(tensors), -1)
 
 
-def _by_lsh_banding(pool: list[TensorSummary], wanted: list[TensorSummary]) -> Iterator[Link]:
+def _by_lsh_banding(pool: Sequence[TensorSummary], wanted: list[TensorSummary]) -> Iterator[Link]:
     """For each wanted tensor, the nearest SimHash among those that share a 16-bit band with it.
 
     This is the banding of locality-sensitive hashing. It costs a sort, not n² comparisons.

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from weightprint.fingerprint.model import Fingerprint
 from weightprint.formats.roles import CACHED_NAMES, role_of
-from weightprint.lineage.statistics import matrices_of
+from weightprint.lineage.statistics import matrices_of, once_per_model
 
 from .links import Link, LinkedTensors, Matching
 
@@ -53,6 +53,7 @@ def map_layers(matching: Matching) -> list[tuple[Layer, Layer]]:
     )
 
 
+@once_per_model
 def _sizes(model: Fingerprint) -> Counter[Layer]:
     layers = (layer_of(tensor.name) for tensor in matrices_of(model))
     return Counter(layer for layer in layers if layer)

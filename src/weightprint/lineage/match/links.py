@@ -120,12 +120,14 @@ class LinkedTensors:
     def __init__(self, model: Fingerprint) -> None:
         self.model = model
         self._pieces: dict[str, list[tuple[Piece, float]]] = {}
+        self._free = dict(model.tensors)
 
     def __contains__(self, name: str) -> bool:
         return name in self._pieces
 
     def add(self, piece: Piece, cosine: float) -> None:
         self._pieces.setdefault(piece.name, []).append((piece, cosine))
+        self._free.pop(piece.name, None)
         if piece.factor:
             self.add(Piece(piece.factor.name), cosine)
 
@@ -141,7 +143,7 @@ class LinkedTensors:
         return bool(np.isin(lines, other.positions(self.model)).mean() > 0.5)
 
     def free(self) -> list[TensorSummary]:
-        return [tensor for name, tensor in self.model.tensors.items() if name not in self._pieces]
+        return list(self._free.values())
 
     def free_matrices(self) -> list[TensorSummary]:
         return [tensor for tensor in self.free() if is_testable(tensor)]

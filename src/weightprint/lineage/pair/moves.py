@@ -14,12 +14,14 @@ from numpy.typing import NDArray
 
 from weightprint.fingerprint.model import Fingerprint, Lines, TensorSummary
 from weightprint.fingerprint.projection import BINS
+from weightprint.formats.encodings.base import Floats
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.links import ACROSS, Link
 from weightprint.lineage.statistics import Doubles, squared
 
 BATCH_LINES = 1 << 15
 """A batch is closed on reaching this many lines: two megabytes of sketches a side."""
+BLOCK_LINES = 1 << 12
 KEPT_LINES = 3_000_000
 """About 100 MB, and all of a 7B model. The rest of a larger one is read again when it is needed."""
 
@@ -63,8 +65,7 @@ class Moves:
         left, right = _load(a, b, links)
         self.norms, self.noise = (left.norms, right.norms), (left.noise, right.noise)
         self.differ: NDArray[np.bool_] = left.hashes != right.hashes
-        halves = (right.sketches - left.sketches).reshape(-1, 2, BINS // 2)
-        self.halves: Doubles = np.einsum("ijk,ijk->ij", halves, halves, dtype=np.float64).T
+        self.halves = _half_distances(left.sketches, right.sketches)
         """‖b − a‖² over each half of the bins."""
         self._models = a, b
 
@@ -136,6 +137,16 @@ class PairMoves:
             self._room -= len(moves.differ)
             self._kept |= dict.fromkeys(links, moves)
         return moves
+
+
+def _half_distances(a: Floats, b: Floats) -> Doubles:
+    """[2, n]. The lines are taken a block at a time, so that their differences stay in cache."""
+    halves = np.empty((len(a), 2))
+    for start in range(0, len(a), BLOCK_LINES):
+        block = slice(start, start + BLOCK_LINES)
+        moved = (b[block] - a[block]).astype(np.float64).reshape(-1, BINS // 2)
+        np.einsum("ij,ij->i", moved, moved, out=halves[block].reshape(-1))
+    return np.ascontiguousarray(halves.T)
 
 
 def _counts(b: Fingerprint, link: Link) -> tuple[int, ...]:
