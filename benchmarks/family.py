@@ -2,7 +2,12 @@
 
 The members are a slice of a Llama 7B: some of its 32 layers, and as large a share of its
 vocabulary. Each is the base's synthetic weights plus noise of its own, which is indexed and then
-deleted. Of their own pairs, those that the tree reads are recorded before the timing.
+deleted.
+
+`index` reads the new member from the page cache. `pairs` screens the catalogue, then measures and
+records a pair with each relative. `tree` directs those pairs. The relatives' pairs with each
+other, which a real catalogue would hold, are recorded outside the timing. The tree samples a fixed
+number of lines, so it weighs more in a thin slice than in a whole model.
 """
 
 import argparse
