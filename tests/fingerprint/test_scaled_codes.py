@@ -174,4 +174,4 @@ def test_the_kernel_declines_what_it_would_read_beyond(damage):
     data, levels = np.zeros((4, 16), np.uint8), np.ones(16, np.float32)
     codes = ScaledCodes(data, 4, levels, np.ones((2, 2), np.float32), np.array([0, 0, 1, 1]), 16)
     assert kernel.project_codes(codes, 32, schedule_range(0, 4))
-    assert kernel.project_codes(replace(codes, **damage), 32, schedule_range(0, 4)) is None
+    assert kernel.project_codes(codes._replace(**damage), 32, schedule_range(0, 4)) is None

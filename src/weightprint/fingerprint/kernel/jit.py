@@ -14,6 +14,7 @@ from weightprint.fingerprint import projection
 from weightprint.fingerprint.projection import BINS, LARGEST, PEAK_CODE, SWEEP_ROWS
 
 from .dequantize import BLOCKS, PLAIN
+from .lines import add_into, largest, round_into
 from .scaled import TABLE_TYPES
 from .sweep import sweep
 
@@ -112,19 +113,14 @@ def packer(precision: str) -> Callable[..., float]:
     ) -> float:
         squared_norm = 0.0
         for line in range(len(sums)):
-            squares, peak = np.float64(sums[line, BINS]), 0.0
-            for bin_ in range(BINS):
-                size = abs(np.float64(sums[line, bin_]))
-                peak = size if size > peak else peak
+            squares, peak = np.float64(sums[line, BINS]), largest(sums[line])
             norm = np.sqrt(squares)
             # Past float32's range a sketch keeps its direction, though not its length.
             shrink = LARGEST / 2 / peak if peak > LARGEST / 2 else 1.0
             scale = np.float32(peak * shrink / PEAK_CODE + SMALLEST)
             to_code, to_unit = shrink / np.float64(scale), signs[line] / norm if norm else 0.0
-            into = logical[line] % BINS
-            for bin_ in range(BINS):
-                codes[line, bin_] = np.rint(sums[line, bin_] * to_code)
-                folded[into, bin_] += sums[line, bin_] * to_unit
+            round_into(codes[line], sums[line], to_code)
+            add_into(folded[logical[line] % BINS], sums[line], to_unit)
             scales[line], norms[line] = scale, norm if norm < LARGEST else LARGEST
             squared_norm += squares
         return squared_norm

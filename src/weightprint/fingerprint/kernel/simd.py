@@ -89,8 +89,18 @@ class Vector:
 
     def fma(self, factor: "Vector", term: "Vector") -> "Vector":
         """One instruction where the processor has it. If the product is exact, all agree."""
-        values = self.value, factor.value, term.value
-        return self._like(_call(self.builder, "llvm.fmuladd", self.dtype, *values))
+        return self.apply("fmuladd", factor, term)
+
+    def apply(self, function: str, *others: "Vector") -> "Vector":
+        """One of LLVM's functions of floats, such as `fabs`."""
+        values = (vector.value for vector in (self, *others))
+        return self._like(_call(self.builder, f"llvm.{function}", self.dtype, *values))
+
+    def rounded(self, dtype: DTypeLike) -> "Vector":
+        """To the nearest integer, or the even one of two, in a type narrower than int32."""
+        whole = self.builder.fptosi(self.apply("rint").value, _vector_type(np.dtype(np.int32)))
+        target = np.dtype(dtype)
+        return Vector(self.builder, self.builder.trunc(whole, _vector_type(target)), target)
 
     def widen(self, dtype: DTypeLike) -> "Vector":
         """The same numbers in a type that holds them all."""
@@ -159,6 +169,14 @@ class Pointer:
         size = self.dtype.itemsize
         cgutils.raw_memcpy(self.builder, spare.slot, self._to(vector), count, size)
         return spare.get()
+
+    def load_apart(self, stride: ir.Value) -> Vector:
+        """Sixteen items, each `stride` bytes after the last."""
+        builder, lanes = self.builder, _vector_type(self.dtype)(None)
+        for lane in range(BINS):
+            at = self.view(np.uint8) + builder.mul(stride, INT64(lane))
+            lanes = builder.insert_element(lanes, at.view(self.dtype).item(), INT32(lane))
+        return Vector(builder, lanes, self.dtype)
 
     def gather_bytes(self, places: Sequence[int], dtype: DTypeLike) -> Vector:
         """A vector made of the bytes at these places, with nothing beyond the last one touched."""

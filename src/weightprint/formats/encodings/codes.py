@@ -1,8 +1,7 @@
 """One description of quantized rows that most encodings fit, and that the kernel reads directly."""
 
-from dataclasses import dataclass
 from functools import reduce
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +12,7 @@ pair exchanged. `interleaved`: of each eight, the even columns and then the odd 
 32-bit word holds one column's codes for several rows, lowest bits first."""
 
 
-@dataclass(frozen=True, slots=True)
-class ScaledCodes:
+class ScaledCodes(NamedTuple):
     """Stored rows in which a value is (level of its code − zero) × scale + bias.
 
     Each operation is rounded to float32. A scale serves a *run* of columns in a *band* of rows.
@@ -56,15 +54,23 @@ class ScaledCodes:
 
     def squared_steps(self) -> NDArray[np.float64]:
         """Summed down each column, to the same bits as row by row. It takes a `gain`."""
-        steps = self._steps().astype(np.float64)
-        squares = steps * steps
+        steps = self._steps()
+        squares = np.square(steps, dtype=np.float64)
         counts = np.bincount(self.bands, minlength=len(steps)).astype(np.float64)
         sums: NDArray[np.float64] = np.einsum("i,ij->j", counts, squares)
-        # Whole numbers add up exactly, in any order, while they stay below 2⁵³.
-        steps *= np.ldexp(1.0, (52 - np.frexp(sums)[1]) // 2)
-        if not (np.isfinite(sums).all() and (np.rint(steps) == steps).all()):
+        # Multiples of one power of two add up exactly, in any order, up to 2⁵³ times it.
+        if not (sums <= 2.0**53 * np.square(_units(steps))).all():
             sums = reduce(np.add, (squares[band] for band in self.bands))
         return sums if self.run == 1 else sums.repeat(self.run)
 
     def _steps(self) -> NDArray[np.float32]:
         return self.scales if self.gain == 1 else self.scales * np.float32(self.gain)
+
+
+def _units(table: NDArray[np.float32]) -> NDArray[np.float64]:
+    """For each column, no more than a power of two that all its values are multiples of."""
+    bits = table.view(np.uint32) & 0x7FFFFFFF
+    used = int(np.bitwise_or.reduce(bits, axis=None)) | 1 << 23
+    bits -= 1  # Zeros become the largest.
+    least = np.minimum(bits.min(axis=0), 0x7F7FFFFF).view(np.float32)
+    return np.multiply(least, (used & -used) * 2.0**-24, dtype=np.float64)

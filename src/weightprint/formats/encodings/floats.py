@@ -1,6 +1,7 @@
 """Weights stored as plain floating-point numbers."""
 
 import math
+from functools import cache
 
 import numpy as np
 
@@ -13,6 +14,24 @@ MEAN_INVERSE_SQUARE = 3 / (8 * math.log(2))
 EXPONENT_BITS = np.uint32(0x7F800000)
 NEGLIGIBLE = 1 << 13
 """Beside a float32 this many times larger, a value adds nothing to their hypotenuse."""
+LOOKED_UP_BYTES = 1 << 20
+"""A look-up first copies its indices to four times their size."""
+
+
+def widened(window: Window, index: int, dtype: str) -> Floats:
+    """One part of a window as a new float32 array. NumPy's own casts of 16 bits are slow."""
+    if dtype == "BF16":  # The top half of a float32, which also spares importing ml_dtypes.
+        bits = np.left_shift(window.part(index, "U16"), 16, dtype=np.uint32)
+        values: Floats = bits.view(np.float32)
+        return values
+    if dtype == "F16" and len(window.buffers[index]) <= LOOKED_UP_BYTES:
+        return _every_f16().take(window.part(index, "U16"), mode="wrap")
+    return window.part(index, dtype).astype(np.float32)
+
+
+@cache
+def _every_f16() -> Floats:
+    return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 class FloatDecoder(Decoder):
@@ -31,11 +50,7 @@ class FloatDecoder(Decoder):
         return [Stride(1, int(self.bits) // 8)]
 
     def decode(self, window: Window) -> Floats:
-        if self.dtype == "BF16":  # The top half of a float32, which spares importing ml_dtypes.
-            bits = np.left_shift(window.part(0, "U16"), 16, dtype=np.uint32)
-            widened: Floats = bits.view(np.float32).reshape(window.shape)
-            return widened
-        return window.part(0, self.dtype).astype(np.float32).reshape(window.shape)
+        return widened(window, 0, self.dtype).reshape(window.shape)
 
     def steps(self, window: Window) -> Floats:
         return self.spacing(window.values)

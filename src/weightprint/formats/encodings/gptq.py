@@ -14,7 +14,7 @@ from weightprint.formats.model import Encoding, Matrix
 
 from .base import Decoder, Floats, Indices, Stride, Window, ceil_div
 from .codes import Order, ScaledCodes
-from .floats import FLOATS
+from .floats import FLOATS, widened
 from .packing import Group, Packing, UndecodableError, block_length, require_fit
 from .rounding import GridDecoder, RoundingGrid, integers, unpack, unpack_down
 from .scaled import CALIBRATION, checked_groups, torch_grid
@@ -86,8 +86,8 @@ class GptqDecoder(GridDecoder):
     def group_tables(self, window: Window) -> tuple[Floats, Floats, Indices]:
         """The scales and the zero points as [groups, columns], and the group of each row."""
         columns, size = window.matrix.columns, window.number("group_size")
-        scales = window.part(1, str(window.matrix.encoding.options["scales"]))
-        scales = scales.astype(np.float32).reshape(-1, columns)
+        scales = widened(window, 1, str(window.matrix.encoding.options["scales"]))
+        scales = scales.reshape(-1, columns)
         stored = self.across(window.part(2).reshape(len(scales), -1))[:, :columns]
         zeros = (stored + np.uint8(window.number("zero_bias"))) & (1 << self.width) - 1
         groups = np.arange(window.start, window.stop) // size

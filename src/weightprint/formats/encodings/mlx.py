@@ -16,7 +16,7 @@ from weightprint.formats.model import Matrix
 
 from .base import Decoder, Floats, Stride, Window, row_norms
 from .codes import ScaledCodes
-from .floats import FLOATS
+from .floats import FLOATS, widened
 from .markers import endings
 from .packing import Group, Packing, UndecodableError, require_fit
 from .rounding import RoundingGrid, integers, unpack
@@ -57,11 +57,11 @@ class AffineDecoder(ScaledDecoder):
     def scaled_codes(self, window: Window) -> ScaledCodes | None:
         codes, biases = super().scaled_codes(window), self.biases(window)[..., 0]
         scales = FLOATS[str(window.matrix.encoding.options["scales"])]
-        return codes and replace(codes, biases=biases, relative_noise=float(scales.relative_noise))
+        return codes and codes._replace(biases=biases, relative_noise=float(scales.relative_noise))
 
     def biases(self, window: Window) -> Floats:
-        stored = window.part(2, str(window.matrix.encoding.options["scales"]))
-        return stored.astype(np.float32).reshape(window.shape[0], -1, 1)
+        stored = widened(window, 2, str(window.matrix.encoding.options["scales"]))
+        return stored.reshape(window.shape[0], -1, 1)
 
 
 def _levels(rows: NDArray[np.uint8], bits: int) -> Floats:

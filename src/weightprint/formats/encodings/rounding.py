@@ -81,8 +81,12 @@ def unpack(packed: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     if 8 % bits:
         stream = np.unpackbits(packed, axis=-1, count=count * bits, bitorder="little")
         return np.packbits(stream.reshape(*lead, count, bits), axis=-1, bitorder="little")[..., 0]
-    fields = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    return np.stack(fields, axis=-1).reshape(*lead, count)
+    # Each byte is spread over an integer that has a byte for each of its fields.
+    spread = packed.astype(f"<u{8 // bits}", order="C")
+    for half in (4, 2, 1)[: 4 - bits.bit_length()]:
+        spread |= spread << half * (8 // bits - 1)
+        spread &= sum((1 << half) - 1 << at for at in range(0, 64 // bits, 8 * half // bits))
+    return spread.view(np.uint8)
 
 
 def unpack_down(words: NDArray[np.int32], bits: int) -> NDArray[np.uint8]:

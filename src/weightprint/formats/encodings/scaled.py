@@ -10,7 +10,7 @@ multiplied by a Hadamard matrix before it was rounded).
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from typing import Any
 
@@ -22,7 +22,7 @@ from weightprint.formats.model import Matrix
 
 from .base import DTYPES, Bounds, Decoder, Floats, Indices, Stride, Window, ceil_div, row_norms
 from .codes import Order, ScaledCodes
-from .floats import FLOATS
+from .floats import FLOATS, widened
 from .rounding import E2M1, GridDecoder, RoundingGrid, integers, unpack, unpack_down
 
 HALF_PRECISION_ERROR = 2.0**-8
@@ -192,15 +192,15 @@ def _extra(window: Window, name: str) -> NDArray[Any]:
 def _scales(window: Window) -> Floats:
     """In stored order. Scales of one byte are worked out once for each of the 256."""
     options = window.matrix.encoding.options
-    stored = window.part(1, str(options["scales"]))
-    distinct = BYTES.view(stored.dtype) if stored.itemsize == 1 else stored
-    scales: Floats = distinct.astype(np.float32)
+    dtype = str(options["scales"])
+    is_bytes = dtype not in ("BF16", "F16") and DTYPES[dtype].itemsize == 1
+    scales = BYTES.view(DTYPES[dtype]).astype(np.float32) if is_bytes else widened(window, 1, dtype)
     if (factor := options.get("factor", 1)) != 1:
         scales *= np.float32(factor)
     if "global" in options:
         overall = _extra(window, "global").astype(np.float32)
         scales = scales / overall if options["global_divides"] else scales * overall
-    return scales if distinct is stored else scales.take(stored.view(np.uint8), mode="wrap")
+    return scales.take(window.part(1), mode="wrap") if is_bytes else scales
 
 
 class Float8Decoder(ScaledDecoder):
@@ -217,7 +217,7 @@ class Float8Decoder(ScaledDecoder):
 
     def scaled_codes(self, window: Window) -> ScaledCodes | None:
         codes = super().scaled_codes(window)
-        return codes and replace(codes, relative_noise=float(self.plain.relative_noise))
+        return codes and codes._replace(relative_noise=float(self.plain.relative_noise))
 
     def grid(self, window: Window) -> RoundingGrid:
         levels = self.levels[np.isfinite(self.levels)]

@@ -1,0 +1,58 @@
+"""Steps on the sixteen sums of one line, for numba functions. Its own loops take one at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from weightprint.fingerprint.projection import BINS
+
+from .simd import INT32, Pointer, Vector
+
+
+def _start(context: Any, builder: ir.IRBuilder, form: Any, array: ir.Value) -> Pointer:
+    data = context.make_array(form)(context, builder, array).data
+    return Pointer(builder, data, np.dtype(form.dtype.name))
+
+
+def _sums(context: Any, builder: ir.IRBuilder, form: Any, array: ir.Value) -> Vector:
+    """The first sixteen items as float64, however far apart they lie."""
+    (stride,) = cgutils.unpack_tuple(
+        builder, context.make_array(form)(context, builder, array).strides
+    )
+    return _start(context, builder, form, array).load_apart(stride).widen(np.float64)
+
+
+def _largest(_: Any, sums: Any) -> Any:
+    """The largest magnitude, as float64."""
+
+    def write(context: Any, builder: ir.IRBuilder, _: Any, arguments: Sequence[ir.Value]) -> Any:
+        sizes = _sums(context, builder, sums, arguments[0]).apply("fabs")
+        for distance in (8, 4, 2, 1):
+            sizes = sizes.apply("maxnum", sizes.shuffle([lane ^ distance for lane in range(BINS)]))
+        return builder.extract_element(sizes.value, INT32(0))
+
+    return types.float64(sums), write
+
+
+def _with_products(store: Callable[[Pointer, Vector], None]) -> Any:
+    """A function of a contiguous line to write to, the sums, and a float64 to multiply them by."""
+
+    def typed(_: Any, into: Any, sums: Any, factor: Any) -> Any:
+        def write(context: Any, builder: ir.IRBuilder, _: Any, given: Sequence[ir.Value]) -> None:
+            factors = Vector.filled(builder, given[2], np.float64)
+            products = _sums(context, builder, sums, given[1]) * factors
+            store(_start(context, builder, into, given[0]), products)
+
+        return types.void(into, sums, types.float64), write
+
+    return intrinsic(typed)
+
+
+largest: Any = intrinsic(_largest)
+round_into = _with_products(lambda into, products: into.store(products.rounded(into.dtype)))
+add_into = _with_products(lambda into, products: into.store(into.load() + products))
