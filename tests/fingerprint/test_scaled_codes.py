@@ -133,6 +133,19 @@ def test_unusual_scales(tmp_path, monkeypatch, scheme, table, scale):
     assert_same(*both_ways(tmp_path, matrix, monkeypatch, allow_nonfinite=True)[:2])
 
 
+@pytest.mark.parametrize("spread", [0.1, 2, 3, 4, 30])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_squared_steps_are_those_of_summing_row_by_row(spread, dtype):
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        scales = rng.lognormal(-5, spread, (5, 2)).clip(max=6e4).astype(dtype).astype(np.float32)
+        scales *= rng.integers(-1, 2, scales.shape)
+        bands = rng.integers(0, 5, 300)
+        codes = ScaledCodes(np.empty((300, 1), np.uint8), 4, np.empty(16), scales, bands, 1, gain=1)
+        expected = np.square(scales[bands], dtype=np.float64).cumsum(axis=0)[-1]
+        np.testing.assert_array_equal(codes.squared_steps(), expected)
+
+
 def test_a_nan_is_refused_by_name(tmp_path):
     def damage(parts):
         parts["weight"][70, 33] = np.nan

@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 
-from weightprint.fingerprint.stream.budget import ALIGNMENT, Budget, BufferPool
+from weightprint.fingerprint.kernel.alignment import ALIGNMENT
+from weightprint.fingerprint.stream.budget import Budget, BufferPool
 
 pytestmark = pytest.mark.anyio
 

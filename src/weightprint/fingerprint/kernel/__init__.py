@@ -12,6 +12,7 @@ from weightprint.fingerprint.projection import BINS
 from weightprint.formats.encodings.codes import ScaledCodes
 from weightprint.formats.model import Matrix
 
+from .alignment import aligned
 from .schedule import Schedule, column_tables
 
 
@@ -103,11 +104,14 @@ def _project(
     from .jit import projector
 
     rows, width = len(schedule.logical), columns + -columns % BINS
+    size = (len(schedule.bins) + 1) * width * np.dtype(precision).itemsize
+    by_column = aligned(size + 4 * width)
+    by_column.fill(0)
     outputs = (
         np.empty((rows, BINS + 2), precision),
         np.empty(rows, np.uint32),
-        np.zeros((len(schedule.bins) + 1, width), precision),
-        np.zeros(width, np.uint32),
+        by_column[:size].view(precision).reshape(-1, width),
+        by_column[size:].view(np.uint32),
         np.zeros(2),
     )
     run = projector(kind, precision)

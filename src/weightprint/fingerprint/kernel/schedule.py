@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from weightprint.fingerprint.projection import BINS, TILE_ROWS, keys_at, signs_at
 
+from .alignment import aligned
+
 
 class Schedule(NamedTuple):
     logical: NDArray[np.intp]
@@ -43,4 +45,6 @@ def column_tables(width: int) -> tuple[NDArray[np.float32], NDArray[np.uint32]]:
 @cache
 def _tables(bits: int) -> tuple[NDArray[np.float32], NDArray[np.uint32]]:
     positions = np.arange(1 << bits)
-    return signs_at(positions), keys_at(positions)
+    signs, keys = aligned(4 << bits).view(np.float32), aligned(4 << bits).view(np.uint32)
+    signs[:], keys[:] = signs_at(positions), keys_at(positions)
+    return signs, keys

@@ -10,8 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
-ALIGNMENT = 64
-"""A cache line."""
+from weightprint.fingerprint.kernel.alignment import aligned
 
 
 class Budget:
@@ -99,7 +98,7 @@ class BufferPool(Budget):
         with self._lock:
             while self._spares and len(self._spares[-1]) != size:
                 self._spares.pop()
-            buffer = self._spares.pop() if self._spares else _aligned(size)
+            buffer = self._spares.pop() if self._spares else aligned(size)
         try:
             yield buffer
         finally:
@@ -109,8 +108,3 @@ class BufferPool(Budget):
     def drop_spares(self) -> None:
         with self._lock:
             self._spares.clear()
-
-
-def _aligned(size: int) -> NDArray[np.uint8]:
-    buffer = np.empty(size + ALIGNMENT, np.uint8)
-    return buffer[-buffer.ctypes.data % ALIGNMENT :][:size]

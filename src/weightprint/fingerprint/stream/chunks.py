@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from weightprint.fingerprint.kernel.alignment import ALIGNMENT
 from weightprint.fingerprint.projection import BINS, BLOCK_ROWS, BLOCK_VALUES
 from weightprint.formats import encodings
 from weightprint.formats.model import Matrix, Span
-
-from .budget import ALIGNMENT
 
 JOINED_GAP = 1 << 20
 """Bytes that cost less to fetch than another request would."""
