@@ -73,4 +73,5 @@ def _units(table: NDArray[np.float32]) -> NDArray[np.float64]:
     used = int(np.bitwise_or.reduce(bits, axis=None)) | 1 << 23
     bits -= 1  # Zeros become the largest.
     least = np.minimum(bits.min(axis=0), 0x7F7FFFFF).view(np.float32)
-    return np.multiply(least, (used & -used) * 2.0**-24, dtype=np.float64)
+    units: NDArray[np.float64] = least.astype(np.float64) * ((used & -used) * 2.0**-24)
+    return units
