@@ -103,7 +103,10 @@ def direct(changes: OneWayChanges, training: Training) -> Ruling[Side | None]:
     # Tokens can be added, or layers cut, in a sibling just as well.
     if fork and are_siblings(fork):
         return Ruling(None, "siblings")
-    if signs := all_signs(changes, fork):
+    signs = all_signs(changes, fork)
+    if fork and may_be_even(fork) and all(sign.rule == "training" for sign in signs):
+        return Ruling(None, "uncertain")
+    if signs:
         sides = {sign.outcome for sign in signs}
         if training.rough_fork and has_moved(training.rough_fork, signs[0].outcome):
             return Ruling(None, "table moved")
@@ -119,6 +122,11 @@ def side_of(fork: Fork) -> Side | None:
     position = min(fork.position, 1 - fork.position)
     is_clear = position < th.PARENT_POSITION and 0.5 - position > th.SIDE_Z * fork.error
     return side if is_clear and fork.decayed != side else None
+
+
+def may_be_even(fork: Fork) -> bool:
+    """Whether they could be siblings of which one has at least half the other's squared drift."""
+    return 1 / 3 - min(fork.position, 1 - fork.position) < th.UNEVEN_Z * fork.error
 
 
 def are_siblings(fork: Fork) -> bool:

@@ -208,6 +208,8 @@ NEAR_PARENT = 0.1
 """In a family whose paths part at the ancestor, one standard error more is allowed, up to this."""
 SIDE_Z = 2.8
 """Standard errors between a position and 1/2, the position of siblings that moved as far."""
+UNEVEN_Z = 2.33
+"""The same from 1/3, where one sibling has half the other's squared drift: a one-sided 1% test."""
 REVERSAL_Z = 3.6
 """Standard errors between a position and 1, to rule out the opposite direction."""
 SIBLING_POSITION, SIBLING_Z = 0.2, 2

@@ -58,7 +58,8 @@ def _runs_forward(tree: Tree, name: str) -> Fork | None:
 
 def _fork_from_root(tree: Tree, name: str) -> Fork | None:
     """The fork that shows a model to be the root's child, and not its sibling or its parent."""
-    if (fork := _surest_fork(tree, name)) and rules.side_of(fork) == "a":
+    fork = _surest_fork(tree, name)
+    if fork and rules.side_of(fork) == "a" and not rules.may_be_even(fork):
         return fork
     # Where the root is on a path between two relatives, the direction is all that is in doubt.
     if (fork := _runs_forward(tree, name)) and (tree.witnesses(name) or tree.run_from(name)[2:]):
