@@ -282,6 +282,21 @@ def test_packed_weights_are_quantized_and_may_be_trained_too(home, tmp_path, is_
     assert {op.type for op in found.operations} == {"quantized", *["trained"] * is_tuned}
 
 
+@pytest.mark.parametrize("share", [0, 0.3])
+def test_the_zeros_of_a_packed_fine_tune_are_pruning_only_if_it_was_pruned(home, tmp_path, share):
+    def with_an_outlier(values):
+        return np.where(np.arange(values.shape[1]) == 0, 12 * values.std(), values).astype("f4")
+
+    def pruned(values):
+        return values * (np.abs(values) >= np.quantile(np.abs(values), share))
+
+    # An outlier widens its row's step, so that about 4% of the values round to zero.
+    base = changed(pretrained(), INNER, with_an_outlier)
+    tensors, _ = packing.packed(changed(trained(base, 1, rate=4e-3), INNER, pruned), "int8")
+    found = weightprint.explain(save(tmp_path / "a", base), save(tmp_path / "b", tensors))
+    assert ("pruned" in {op.type for op in found.operations}) == bool(share)
+
+
 @pytest.mark.parametrize(
     "change",
     [

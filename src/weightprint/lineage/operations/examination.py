@@ -65,7 +65,9 @@ class Examination:
             is_only = self.moved - values.zeroed_moved <= self.measure.allowed
             pattern = self._pattern(side, values)
             # Quantization makes zeros too, even of half the values, but only of small ones.
-            is_rounding = values.zeroed_moved <= self.measure.allowed
+            is_rounding = values.zeroed_moved <= self.measure.allowed or (
+                not is_only and self._are_trained_then_rounded(values)
+            )
             if tensor.decoder.is_float:
                 is_rounding = not is_only and self._gridded() is not None
             if is_rounding and pattern == "unstructured":
@@ -73,6 +75,14 @@ class Examination:
             found = replace(self.base, sign="zeroed", count=values.zeros, pattern=pattern)
             return replace(found, sparse=side, upstream=OTHER_SIDE[side] if is_only else None)
         return None
+
+    def _are_trained_then_rounded(self, values: Values) -> bool:
+        """Whether the zeros are as few as rounding makes, and moved no further than the rest."""
+        allowed, share = self.measure.allowed, values.zeroed / self.size
+        rest = self.moved - values.zeroed_moved
+        is_few = share**2 * max(self.norm_a, self.norm_b) <= th.ROUNDED_ZEROS**2 * allowed
+        excess = values.zeroed_moved - allowed
+        return is_few and excess * (1 - share) <= th.ZEROS_MOVED * rest * share
 
     def _pattern(self, side: Side, values: Values) -> str:
         for lines, axis in zip(self.delta.lines, self._axes(), strict=True):

@@ -41,6 +41,11 @@ FEW_TOKENS = 16
 """Training moves more rows of a token table than this, if it moves any."""
 LEAST_PRUNED = 0.01
 """Of the values, the least that must have become zero."""
+ROUNDED_ZEROS = 3
+"""The share of values that round to zero, over the rounding's relative error: 1.4 for normal
+weights, and 2.4 for Laplace's."""
+ZEROS_MOVED = 2
+"""Values that were pruned moved more than this many times as far as the others, in mean square."""
 FULL_GROUPS = 0.75
 """An N:M pattern keeps at least this share of the N in M that it may. The rest were zero before."""
 FEWER_LEVELS = 0.6
