@@ -208,6 +208,20 @@ def test_a_trimmed_vocabulary_is_not_called_upstream(kept):
     assert (pair.changes, pair.upstream) == (("vocabulary-resized",), None)
 
 
+def test_new_tokens_in_a_reordered_vocabulary_are_not_negated_rows():
+    rng, table = np.random.default_rng(0), BASE[EMBEDDING]
+    reordered = table[rng.permutation(len(table))]
+    reordered[::4] = rng.normal(0, table.std(), reordered[::4].shape)
+    assert pair_of(BASE, BASE | {EMBEDDING: reordered}).changes == ("permuted",)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_scale_beyond_the_range_of_a_float_gives_no_warning():
+    huge = {name: values / np.abs(values).max() * np.float32(1e37) for name, values in BASE.items()}
+    tiny = {name: values * np.float32(1e-3) for name, values in BASE.items()}
+    assert pair_of(huge, tiny).kind == "modified"
+
+
 def test_names_that_group_the_layers_otherwise_repeat_none():
     def staged(name):
         return re.sub(r"layers\.(\d)", lambda n: f"stages.{int(n[1]) // 2}.blocks.{n[1]}", name)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from weightprint.fingerprint.model import Fingerprint, Lines
 from weightprint.fingerprint.projection import BINS
@@ -99,10 +100,10 @@ def relink(a: Fingerprint, b: Fingerprint, x: Piece, y: Piece) -> Link | None:
     located = locate(pool, wanted)
     if located is None:
         return None
-    index, signs = located
+    index, signs, is_sure = located
     enough = max(th.MOVED_SHARE * len(index), th.MOVED_LINES)
     moved = len(pool) > len(wanted) or np.count_nonzero(index != np.arange(len(index))) >= enough
-    negated = np.count_nonzero(signs < 0) >= enough
+    negated = np.count_nonzero(signs[is_sure] < 0) >= enough
     if not (moved or negated):
         return None
     x = replace(x, index=index if moved else None, signs=signs if negated else None)
@@ -110,8 +111,11 @@ def relink(a: Fingerprint, b: Fingerprint, x: Piece, y: Piece) -> Link | None:
     return Link(x, y, "sketch", cosine) if cosine > th.IN_PLACE else None
 
 
-def locate(pool: Lines, wanted: Lines) -> tuple[Indices, Floats] | None:
-    """For each wanted line, the line of the pool that it came from, and with which sign."""
+def locate(pool: Lines, wanted: Lines) -> tuple[Indices, Floats, NDArray[np.bool_]] | None:
+    """For each wanted line: its source in the pool, its sign, and whether that is beyond chance.
+
+    A line that is new has a nearest neighbour too, and of either sign.
+    """
     known, asked = _whitened(directions(pool), directions(wanted))
     index = np.arange(len(asked))
     in_place = np.abs(np.einsum("ij,ij->i", known[index], asked))
@@ -123,7 +127,8 @@ def locate(pool: Lines, wanted: Lines) -> tuple[Indices, Floats] | None:
     elif len(lost) > len(asked) / 2:
         return None
     cosines = np.einsum("ij,ij->i", known[index], asked)
-    return index, np.where(cosines < -th.IN_PLACE / 2, -1, 1).astype(np.float32)
+    signs = np.where(cosines < -th.IN_PLACE / 2, -1, 1).astype(np.float32)
+    return index, signs, (index == np.arange(len(index))) | (np.abs(cosines) > _chance(known))
 
 
 def are_copies(pool: Lines, wanted: Lines) -> bool:
@@ -139,10 +144,14 @@ def _whitened(known: Floats, asked: Floats) -> tuple[Floats, Floats]:
     return unit(known @ whiten), unit(asked @ whiten)
 
 
+def _chance(known: Floats) -> float:
+    """The cosine that a stranger's line seldom reaches with any of these."""
+    # On the sphere, about 0.25 (1 − c²)^7.5 of all directions lie within cosine c of a line.
+    return float(np.sqrt(1 - (th.FALSE_HITS / (0.25 * len(known))) ** (2 / (BINS - 1))))
+
+
 def _are_found(known: Floats, sample: Floats) -> bool:
     """Whether half of the sampled lines each have a distinct neighbour that is beyond chance."""
-    # On the sphere, about 0.25 (1 − c²)^7.5 of all directions lie within cosine c of a line.
-    chance = np.sqrt(1 - (th.FALSE_HITS / (0.25 * len(known))) ** (2 / (BINS - 1)))
     found = nearest(known, sample)
-    hits = found[np.abs(np.einsum("ij,ij->i", known[found], sample)) > chance]
+    hits = found[np.abs(np.einsum("ij,ij->i", known[found], sample)) > _chance(known)]
     return len(set(hits.tolist())) >= max(len(sample) / 2, 2)

@@ -280,7 +280,8 @@ def _has_exact_noise(x: TensorSummary, y: TensorSummary) -> bool:
 
 
 def _scales(norms_a: Floats, norms_b: Floats) -> Floats:
-    scales: Floats = np.divide(norms_a, norms_b, out=np.ones_like(norms_a), where=norms_b > 0)
+    is_in_range = norms_b > norms_a / np.finfo(np.float32).max
+    scales: Floats = np.divide(norms_a, norms_b, out=np.ones_like(norms_a), where=is_in_range)
     return scales
 
 
