@@ -141,6 +141,20 @@ def test_the_scales_of_activations_are_listed_and_compared(tmp_path, base):
     assert (result.ok, [tensor.name for tensor in result.read[1].skipped]) == (True, [name])
 
 
+@pytest.mark.parametrize(("scales", "kind"), [((1, 2), "identical"), ((2, 1), "modified")])
+def test_under_other_names_a_scale_of_activations_goes_with_its_weight(tmp_path, scales, kind):
+    def scaled(values, end):
+        names = (UP.replace("weight", end), UP.replace("up_proj.weight", f"gate_proj.{end}"))
+        return packed(cast(BASE), "fp8-row")[0] | dict(zip(names, np.float32(values), strict=True))
+
+    base = save(tmp_path / "base", scaled((1, 2), "input_scale"))
+    renamed = {
+        f"{name.rpartition('.')[0][::-1]}.{name.rpartition('.')[2]}": tensor
+        for name, tensor in scaled(scales, "qscale_act").items()
+    }
+    assert weightprint.verify(save(tmp_path / "copy", renamed), base=base).pair.kind == kind
+
+
 def test_another_layout_under_the_same_names_does_not_load(tmp_path, base):
     copy = save(tmp_path / "copy", {name: tensor.T for name, tensor in BASE.items()})
     assert "shapes" in weightprint.verify(copy, base=base, expect="identical").reasons[1]

@@ -4,11 +4,13 @@ Names and places are judged in `lineage.match.places`. This adds what only the f
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from weightprint.errors import first_few
 from weightprint.formats.roles import has_gguf_names
+from weightprint.grouping import grouped
 from weightprint.lineage.match.places import Naming
 
 from .subjects import Subject
@@ -99,10 +101,28 @@ def _changed_buffers(base: Subject, model: Subject, naming: Naming, rounded: boo
 
 
 def equal_scales(base: Subject, model: Subject, naming: Naming) -> dict[str, str]:
-    """The base's scales of activations that the model holds too, with their names there."""
+    """The base's scales of activations that the model holds too, with their names there.
+
+    Under another naming scheme, a module is known by its weights.
+    """
     before, after = base.activation_scales, model.activation_scales
     named = naming.counterparts(before, after)
+    if before and after and not naming.is_shared:
+        ours, theirs = _scales_by_weights(base), _scales_by_weights(model)
+        for weights in ours.keys() & theirs.keys():
+            named.update(zip(ours[weights], theirs[weights], strict=False))
     return {x: y for x, y in named.items() if before[x].is_kept_in(after[y], rounded=False)}
+
+
+def _scales_by_weights(side: Subject) -> dict[frozenset[str], list[str]]:
+    """In name order, under the hashes of all the weights in their module."""
+    hashes: dict[str, set[str]] = defaultdict(set)
+    for tensor in side.fingerprint.tensors.values():
+        module = tensor.name
+        while module := module.rpartition(".")[0]:
+            hashes[module].add(tensor.hash)
+    names = sorted(side.activation_scales)
+    return grouped(names, lambda name: frozenset(hashes[name.rpartition(".")[0]]))
 
 
 def _changed_scales(base: Subject, model: Subject, naming: Naming) -> Iterator[str]:
