@@ -297,6 +297,20 @@ def test_the_zeros_of_a_packed_fine_tune_are_pruning_only_if_it_was_pruned(home,
     assert ("pruned" in {op.type for op in found.operations}) == bool(share)
 
 
+@pytest.mark.parametrize(("scheme", "share"), [("gptq4", 0), ("gptq4", 0.3), ("nf4", 0.4)])
+def test_four_bits_and_long_training_neither_make_nor_hide_pruning(home, tmp_path, scheme, share):
+    base = llama(layers=1, dtype=np.float32)
+    sparse = changed(
+        tuned(base, 0.3),
+        [name for name in base if "_proj" in name],
+        lambda values: values * (np.abs(values) >= np.quantile(np.abs(values), share)),
+    )
+    a, b = save(tmp_path / "a", base), save(tmp_path / "b", packing.packed(sparse, scheme)[0])
+    for pair in ((a, b), (b, a)):
+        found = weightprint.explain(*pair)
+        assert ("pruned" in {op.type for op in found.operations}) == bool(share)
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -78,10 +78,10 @@ class Examination:
 
     def _are_trained_then_rounded(self, values: Values) -> bool:
         """Whether the zeros are as few as rounding makes, and moved no further than the rest."""
-        allowed, share = self.measure.allowed, values.zeroed / self.size
+        noise, share = self.measure.noise, values.zeroed / self.size
         rest = self.moved - values.zeroed_moved
-        is_few = share**2 * max(self.norm_a, self.norm_b) <= th.ROUNDED_ZEROS**2 * allowed
-        excess = values.zeroed_moved - allowed
+        is_few = share**2 * max(self.norm_a, self.norm_b) <= th.ROUNDED_ZEROS**2 * noise
+        excess = values.zeroed_moved - self.measure.allowed
         return is_few and excess * (1 - share) <= th.ZEROS_MOVED * rest * share
 
     def _pattern(self, side: Side, values: Values) -> str:
