@@ -123,7 +123,7 @@ def test_every_code_of_a_small_float(tmp_path, monkeypatch, dtype):
 
 @pytest.mark.parametrize("scale", [0, -1e-3, 1e-42, 1e-25, 1e30, 3e38, np.inf, np.nan])
 @pytest.mark.parametrize(("scheme", "table"), [("fp8-row", "weight_scale"), ("gptq4", "scales")])
-@pytest.mark.filterwarnings("ignore:.* in reduce")  # Planning takes the mean of GPTQ's values.
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_unusual_scales(tmp_path, monkeypatch, scheme, table, scale):
     def damage(parts):
         parts[table] = parts[table].astype(np.float32)
@@ -152,6 +152,17 @@ def test_a_nan_is_refused_by_name(tmp_path):
 
     matrix = checkpoint(tmp_path, "fp8-block", damage=damage)
     with pytest.raises(FormatError, match="holds NaN at row 70, column 33"):
+        with_source(tmp_path, partial(streamed, matrices=[matrix]))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_signalling_nan_among_the_levels_is_refused_without_a_warning(tmp_path):
+    def damage(parts):
+        parts["weight.quant_map"] = packing.NF4.copy()
+        parts["weight.quant_map"].view(np.uint32)[3] = 0x7F800001
+
+    matrix = checkpoint(tmp_path, "nf4", damage=damage)
+    with pytest.raises(FormatError, match="holds NaN"):
         with_source(tmp_path, partial(streamed, matrices=[matrix]))
 
 

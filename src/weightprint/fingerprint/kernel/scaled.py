@@ -97,7 +97,7 @@ def _is_whole(codes: ScaledCodes, columns: int, offsets: NDArray[np.float32]) ->
 @lru_cache(maxsize=64)
 def _levels(stored: bytes) -> tuple[NDArray[np.float32], str]:
     levels = np.frombuffer(stored, np.float32)
-    counting = np.arange(len(levels))
+    counting = np.arange(len(levels), dtype=np.float32)
     is_integers = any((levels == counting - first).all() for first in (0, len(levels) // 2))
     return np.resize(levels, max(len(levels), BINS)), "integers" if is_integers else "table"
 

@@ -9,6 +9,8 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from weightprint.concurrency import map_at_once
 from weightprint.formats.encodings import PACKINGS, open_window
 from weightprint.formats.matrices import input_first_shapes
@@ -235,8 +237,9 @@ async def settle_zero_points(source: Source, matrices: list[Matrix]) -> list[Mat
         return matrices
     stop = min(probe.rows, ceil_div(PROBE_VALUES, probe.columns))
     window = open_window(probe, 0, stop, await read_buffers(source, probe, 0, stop))
-    if window.values.mean() > -window.decoder.steps(window).mean() / 2:
-        return matrices
+    with np.errstate(all="ignore"):  # An Inf in the file is for the fingerprint to find and name.
+        if window.values.mean() > -window.decoder.steps(window).mean() / 2:
+            return matrices
     return [
         replace(one, encoding=Encoding(one.encoding.kind, one.encoding.options | {"zero_bias": 0}))
         if "zero_bias" in one.encoding.options
