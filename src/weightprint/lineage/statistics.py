@@ -191,3 +191,18 @@ def line_distances(a: Lines, b: Lines) -> Doubles:
 def unread_share(model: Fingerprint) -> float:
     unread = sum(tensor.unread_values for tensor in model.skipped)
     return unread / max(unread + sum(tensor.size for tensor in model.tensors.values()), 1)
+
+
+def slope_interval(x: Doubles, y: Doubles) -> tuple[float, float]:
+    """Two standard errors to each side of the slope of y on x, by Wilcoxon rank regression.
+
+    That slope is the median of the slopes between all pairs of points, weighted by |Δx|. At the
+    true one, the weights above and below differ by a variance of Σ(x − x̄)²·n(n + 1)/3.
+    """
+    low, high = np.nonzero(x[:, None] < x)
+    runs = x[high] - x[low]
+    order = np.argsort(slopes := (y[high] - y[low]) / runs)
+    reach = len(x) * x.std() * math.sqrt((len(x) + 1) / 3)
+    from_middle = runs[order].cumsum() - (runs[order] + runs.sum()) / 2
+    least, most = np.interp([-reach, reach], from_middle, slopes[order])
+    return float(least), float(most)

@@ -217,6 +217,10 @@ SIBLING_POSITION, SIBLING_Z = 0.2, 2
 LEAST_ERROR, DRIFT_ERROR = 0.03, 3e-4
 """Training also scales rows on purpose, alike in all matrices. That adds an error of the first,
 and of the second over the drift."""
+MATRIX_ERROR, MATRIX_DRIFT_ERROR = 0.1, 2e-3
+"""Training scales whole matrices on purpose too. A position that is fitted across matrices may be
+off by the first over the coefficient of variation of their squared drifts, plus the second over
+the drift of those that moved most."""
 ROUNDED_DECAY = 0.1
 """16-bit floats round weight decay away in rows that barely moved. That biases a matrix's position
 by about this times (decay / d)·√(rounding / d), over the coefficient of variation of d."""

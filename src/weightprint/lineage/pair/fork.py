@@ -22,7 +22,13 @@ from weightprint.lineage import thresholds as th
 from weightprint.lineage.evidence import Training
 from weightprint.lineage.match.links import Link, spread
 from weightprint.lineage.operations.directions import find_removal
-from weightprint.lineage.statistics import Doubles, is_testable, middle_value, squared
+from weightprint.lineage.statistics import (
+    Doubles,
+    is_testable,
+    middle_value,
+    slope_interval,
+    squared,
+)
 from weightprint.results import Fork, Side
 
 from .alignment import Alignment
@@ -85,6 +91,8 @@ class _Estimate(NamedTuple):
     """How far rounding, together with weight decay, may have moved it."""
     growth: float
     """Σg / Σd."""
+    squared_drift: float
+    """Σd / Σn."""
     by_rows: bool
 
 
@@ -165,7 +173,8 @@ def _regress(lines: LineChanges) -> Iterator[_Estimate]:
     variation = np.mean(halves[0] * halves[1] / squared_size) / np.mean(moved / size) ** 2 - 1
     rounded = lines.rounding.sum() / total_moved / max(variation, 0.01)
     bias = th.ROUNDED_DECAY * max(abs(total) - 1, 0) * math.sqrt(rounded)
-    yield _Estimate(float(1 - slope) / 2, variance, bias, total, lines.link.b.axis == "rows")
+    squared_drift, by_rows = float(moved.sum() / size.sum()), lines.link.b.axis == "rows"
+    yield _Estimate(float(1 - slope) / 2, variance, bias, total, squared_drift, by_rows)
 
 
 def _fork(estimates: list[_Estimate], drift: float) -> Fork:
@@ -191,7 +200,27 @@ def _fork(estimates: list[_Estimate], drift: float) -> Fork:
     # The bias makes the model that shrank look older, so it cannot explain the opposite.
     if (position if typical < 0 else 1 - position) > th.PARENT_POSITION:
         variance += bias**2
-    return Fork(position=position, error=math.sqrt(variance), decayed=decayed)
+    # Where whole matrices put the fork nearer to the middle, half of the gap counts as error too.
+    shift = _gap_across_matrices(axes[0], position) / 2
+    return Fork(position=position + shift, error=math.sqrt(variance + shift**2), decayed=decayed)
+
+
+def _gap_across_matrices(estimates: list[_Estimate], position: float) -> float:
+    """How far towards the middle the same law, fitted to whole matrices, surely puts the fork.
+
+    A change that is even across a matrix's lines leaves no slope within it, so its model seems
+    not to have moved. But the matrices that it moved more have still grown more.
+    """
+    moved = np.array([estimate.squared_drift for estimate in estimates])
+    if len(moved) < 2 * th.FORK_MATRICES or not np.ptp(moved):
+        return 0
+    slopes = slope_interval(moved, moved * [estimate.growth for estimate in estimates])
+    most, least = ((1 - slope) / 2 for slope in slopes)
+    slack = th.MATRIX_ERROR * moved.mean() / moved.std()
+    slack += th.MATRIX_DRIFT_ERROR / math.sqrt(moved @ moved / moved.sum())
+    if position < 1 / 2:
+        return float(max(min(least - slack, 1 / 2) - max(position, 0), 0))
+    return float(min(max(most + slack, 1 / 2) - min(position, 1), 0))
 
 
 def _pooled(estimates: list[_Estimate]) -> tuple[float, float, float]:
