@@ -67,6 +67,15 @@ def test_a_released_store_opens_whole(archive, home, tmp_path):
     assert kinds[frozenset(("new", "tune"))] == "modified"
 
 
+def test_old_fingerprints_give_the_fork_of_fresh_ones(home, tmp_path):
+    """That release measured no fork, and the weights that it read are gone."""
+    shutil.unpack_archive(DATA / "store-1.zip", home)
+    [pair] = document("lineage")["pairs"]
+    fresh = document("compare", save(tmp_path / "again", BASE), "tune")["fork"]
+    assert pair["fork"] == pytest.approx(fresh, abs=1e-3)
+    assert pair["fork"]["position"] == pytest.approx(0, abs=2 * fresh["error"])
+
+
 @pytest.mark.parametrize("pack", sorted(DATA.glob("pack-*.wprint")), ids=lambda path: path.stem)
 def test_a_released_pack_opens_whole(pack, tmp_path):
     """Each holds `base`, and `tune` at a drift of 0.1, with a claim, a step and a vocabulary."""
