@@ -196,6 +196,9 @@ FORK_MATRICES = 4
 """The spread of fewer changed matrices gives no standard error."""
 PARALLEL_SHARE = 0.5
 """Of a change, what lies along the lines: 1 if they were scaled, and about 1/length in training."""
+PENALTY_GROWTH, PENALTY_DRIFT = 2, 0.01
+"""Training adds about ‖B−A‖² to the squared norm. Only the short last steps of a run, of a tenth
+of this drift or less, add over the first times that."""
 FAR_DRIFT = 0.2
 """Beyond it, long training has reshaped the norms: distilled students give 0.35 to 0.45."""
 SHARED_START = 0.5

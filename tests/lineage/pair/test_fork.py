@@ -1,4 +1,4 @@
-"""The fork of two models whose matrices differ much in scale, as T5's do."""
+"""The fork of two models that were not trained in the usual way."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from weightprint.lineage.statistics import slope_interval
 
 
 def root():
-    """The same function: what one matrix of a block loses in scale, the other gains."""
+    """Matrices of unlike scales, as in T5. What one of a block loses, the other gains."""
     weights = dict(pretrained())
     for (up, down), scale in zip(BLOCKS, (1, 2, 4, 1, 3, 4), strict=True):
         weights |= {up: weights[up] / scale, down: weights[down] * scale}
@@ -43,6 +43,13 @@ def test_a_sibling_that_moved_evenly_is_not_taken_for_the_parent(task):
 @pytest.mark.parametrize("train", [trained, unevenly_trained])
 def test_the_true_parent_is_named_however_its_child_moved(train):
     assert pair_of(root(), train(root(), 2)).upstream == "a"
+
+
+@pytest.mark.parametrize(("steps", "penalty"), [(32, 0.1), (100, 0.01)])
+def test_a_child_that_an_l2_penalty_shrank_is_not_taken_for_the_parent(steps, penalty):
+    child = trained(pretrained(), 2, steps=steps, decay=0, penalty=penalty)
+    assert pair_of(pretrained(), child).upstream is None
+    assert pair_of(child, pretrained()).upstream is None
 
 
 def test_the_slopes_interval_holds_the_true_one_95_times_in_100():

@@ -108,6 +108,8 @@ def measure_training(found: Alignment, changes: list[LineChanges], similarity: f
         if is_enough and not (is_disguised or _is_scaling(found, changes))
         else None
     )
+    if fork and drift > th.PENALTY_DRIFT and _may_be_penalty(fork, estimates):
+        fork = None
     # A narrowed model may keep whole lines in its token table alone.
     rough = _fork(estimates, drift) if estimates and found.narrowed and not is_enough else None
     return Training(fork=fork, rough_fork=rough, drift=drift, similarity=similarity)
@@ -127,6 +129,18 @@ def _is_scaling(found: Alignment, changes: list[LineChanges]) -> bool:
     )
     others = (each for each in scaled if not each)
     return len(list(islice(others, most := len(sample) // 2 + 1))) < most
+
+
+def _may_be_penalty(fork: Fork, estimates: list[_Estimate]) -> bool:
+    """Whether the seeming ancestor could be a child that Adam shrank under an L2 penalty.
+
+    Unlike weight decay, that shrinks most the lines that moved most. So the fork seems to lie
+    behind the child, which is also smaller by more than training would have added.
+    """
+    growth = float(np.median([estimate.growth for estimate in estimates]))
+    if fork.position < 0:
+        return growth > th.PENALTY_GROWTH
+    return fork.position > 1 and -growth > th.PENALTY_GROWTH
 
 
 def _parallel_share(lines: LineChanges) -> float:
