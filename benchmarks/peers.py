@@ -106,7 +106,10 @@ def run_in(home: Path | str, command: list, peer: Peer | None = None) -> tuple[f
 
 
 def speed(options: argparse.Namespace) -> None:
-    pair = [fetch(hub_id, options.zoo) for hub_id in PAIR]
+    # modelDNA names a file after both paths, and those in the Hub's cache are too long for that.
+    pair = [Path(tempfile.mkdtemp(dir=options.work)) for _ in PAIR]
+    for hub_id, folder in zip(PAIR, pair, strict=True):
+        link_without_card(fetch(hub_id, options.zoo), folder)
     compileall.compile_dir(Path(weightprint.__file__).parent, quiet=1)
     tools = {"Weightprint": (WEIGHTPRINT, None)}
     tools |= {peer.title: (install(peer, options.work) / peer.command, peer) for peer in PEERS}
