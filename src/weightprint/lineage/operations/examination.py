@@ -65,11 +65,12 @@ class Examination:
             is_only = self.moved - values.zeroed_moved <= self.measure.allowed
             pattern = self._pattern(side, values)
             # Quantization makes zeros too, even of half the values, but only of small ones.
-            is_rounding = values.zeroed_moved <= self.measure.allowed or (
-                not is_only and self._are_trained_then_rounded(values)
-            )
             if tensor.decoder.is_float:
                 is_rounding = not is_only and self._gridded() is not None
+            else:
+                is_rounding = values.zeroed_moved <= self.measure.allowed or (
+                    not is_only and self._are_trained_then_rounded(values)
+                )
             if is_rounding and pattern == "unstructured":
                 continue
             found = replace(self.base, sign="zeroed", count=values.zeros, pattern=pattern)

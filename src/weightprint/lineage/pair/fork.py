@@ -187,7 +187,7 @@ def _regress(lines: LineChanges) -> Iterator[_Estimate]:
     variation = np.mean(halves[0] * halves[1] / squared_size) / np.mean(moved / size) ** 2 - 1
     rounded = lines.rounding.sum() / total_moved / max(variation, 0.01)
     bias = th.ROUNDED_DECAY * max(abs(total) - 1, 0) * math.sqrt(rounded)
-    squared_drift, by_rows = float(moved.sum() / size.sum()), lines.link.b.axis == "rows"
+    squared_drift, by_rows = float(total_moved / size.sum()), lines.link.b.axis == "rows"
     yield _Estimate(float(1 - slope) / 2, variance, bias, total, squared_drift, by_rows)
 
 
