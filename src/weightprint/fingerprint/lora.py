@@ -6,7 +6,6 @@ only mark which lines changed: they are not those of the merged values.
 DoRA alone needs the weights, and is then exact.
 """
 
-import hashlib
 import math
 from dataclasses import replace
 
@@ -16,7 +15,15 @@ from numpy.typing import NDArray
 from weightprint.fingerprint import kernel
 from weightprint.fingerprint.kernel.schedule import schedule_range
 from weightprint.fingerprint.model import Fingerprint, Lines
-from weightprint.fingerprint.projection import BINS, HASH_DIGITS, fold, keys, line_hashes, words
+from weightprint.fingerprint.projection import (
+    BINS,
+    fold,
+    keys,
+    line_hashes,
+    short_hash,
+    simhash,
+    words,
+)
 from weightprint.fingerprint.storage.manifest import TensorEntry
 from weightprint.fingerprint.storage.parts import PartWriter
 from weightprint.formats.encodings.base import Floats
@@ -33,17 +40,17 @@ def add_product(
     inner = np.mean(
         [np.vdot(a.sketches, b.sketches) for a, b in zip((rows, columns), changes, strict=True)]
     )
-    squared_norm, simhash = _write_sum(writer, rows, changes[0], float(inner))
+    squared_norm, new_simhash = _write_sum(writer, rows, changes[0], float(inner))
     _write_sum(writer, columns, changes[1], float(inner))
     writer.append("noise", rows.noise)
     content = b"".join([summary.hash.encode(), words(left).tobytes(), words(right).tobytes()])
     shift = float(left.sum(axis=0) @ right.sum(axis=1)) / summary.size
     summary = replace(
         summary,
-        hash=hashlib.sha256(content).hexdigest()[:HASH_DIGITS],
+        hash=short_hash(content),
         norm=math.sqrt(squared_norm),
         mean=summary.mean + shift,
-        simhash=simhash,
+        simhash=new_simhash,
     )
     return TensorEntry(summary, start, noise_start)
 
@@ -91,7 +98,7 @@ def _product_rows(left: Floats, right: Floats) -> Lines:
 
 
 def _write_sum(writer: PartWriter, lines: Lines, change: Lines, inner: float) -> tuple[float, str]:
-    """Returns the sum of squares and the simhash."""
+    """Write `lines` plus `change`, and return their sum of squares and their SimHash."""
     products = lines.norms.astype(np.float64) * change.norms
     cosine = np.clip(inner / products.sum(), -1, 1) if products.any() else 0
     squares = np.maximum(lines.norms**2 + change.norms**2 + 2 * cosine * products, 0)
@@ -105,6 +112,5 @@ def _write(
     sums[:, :BINS], sums[:, BINS] = sketches, squares
     folded = np.zeros((BINS, BINS))
     packed, squared_norm = kernel.pack(sums, hashes, schedule_range(0, len(sums)), folded)
-    for array, items in packed._asdict().items():
-        writer.append(array, items)
-    return squared_norm, np.packbits(folded > 0).tobytes().hex()
+    writer.extend(packed._asdict())
+    return squared_norm, simhash(folded)

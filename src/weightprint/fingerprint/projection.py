@@ -1,5 +1,7 @@
 """The fixed constants of the projection. Changing any of them makes a new version."""
 
+import hashlib
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,6 +20,15 @@ LARGEST = float(np.finfo(np.float32).max)
 """A norm beyond float32 is stored as this."""
 HASH_DIGITS = 32
 """Tensor hashes and ids are the first 128 bits of a SHA-256, in hex."""
+
+
+def short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:HASH_DIGITS]
+
+
+def simhash(folded: NDArray[np.float64]) -> str:
+    """The signs of the [BINS, BINS] sums of a matrix's unit sketches, in hex."""
+    return np.packbits(folded > 0).tobytes().hex()
 
 
 def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

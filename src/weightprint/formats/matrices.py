@@ -42,22 +42,14 @@ def plain_matrices(
     matrices: list[Matrix] = []
     skipped = []
     for tensor in tensors:
-        if reason := _why_not_a_weight(tensor):
-            skipped.append(Skipped(tensor.name, reason))
-        elif tensor.dtype not in DECODERS or not DECODERS[tensor.dtype].is_dtype:
-            skipped.append(_undecodable(tensor))
-        elif len(tensor.shape) == 2 and tensor.strides == (1, tensor.shape[0]):  # Column-major.
+        if left_out := _skipped(tensor):
+            skipped.append(left_out)
+        elif _is_column_major(tensor):
             stored = _whole(replace(tensor, shape=tensor.shape[::-1]))
             matrices.append(replace(stored, shape=stored.shape[::-1], transposed=stored.rows > 1))
-        elif not tensor.is_contiguous and not tiles.can_follow(tensor):
-            skipped.append(Skipped(tensor.name, "its strides cannot be followed", tensor.size))
         else:
             shape = _logical_shape(tensor.shape)
             count = shape[0] if _is_stack(tensor.name, shape) else 0
-            if count and not _parts_start_blocks(tensor, shape):
-                reason = "its blocks run across the matrices of a stack"
-                skipped.append(Skipped(tensor.name, reason, tensor.size))
-                continue
             total = len(matrices) + count
             check_limit(location, "the number of matrices", total, limits.MAX_TENSORS)
             found = _experts(tensor, shape, shape in input_first) if count else [_whole(tensor)]
@@ -69,7 +61,26 @@ def plain_matrices(
     return matrices, skipped
 
 
+def _skipped(tensor: StoredTensor) -> Skipped | None:
+    """Why a tensor gives no matrix, or None if it gives one or more."""
+    if reason := _why_not_a_weight(tensor):
+        return Skipped(tensor.name, reason)
+    if tensor.dtype not in DECODERS or not DECODERS[tensor.dtype].is_dtype:
+        return _undecodable(tensor)
+    if not (tensor.is_contiguous or _is_column_major(tensor) or tiles.can_follow(tensor)):
+        return Skipped(tensor.name, "its strides cannot be followed", tensor.size)
+    shape = _logical_shape(tensor.shape)
+    if _is_stack(tensor.name, shape) and not _parts_start_blocks(tensor, shape):
+        return Skipped(tensor.name, "its blocks run across the matrices of a stack", tensor.size)
+    return None
+
+
+def _is_column_major(tensor: StoredTensor) -> bool:
+    return len(tensor.shape) == 2 and tensor.strides == (1, tensor.shape[0])
+
+
 def _parts_start_blocks(tensor: StoredTensor, shape: tuple[int, ...]) -> bool:
+    """Whether each matrix of a stack begins at a block of its type."""
     block = DECODERS[tensor.dtype].strides(_whole(tensor))[0]
     return math.prod(shape[1:]) % block.values == 0
 

@@ -15,7 +15,7 @@ from weightprint.errors import (
 )
 from weightprint.sources.base import File, Source
 from weightprint.sources.folders import FolderSource
-from weightprint.sources.spec import public_form, scheme_of
+from weightprint.sources.spec import is_web, public_form
 
 ADDRESSES = ("models:", "runs:")
 ERRORS = {
@@ -33,8 +33,7 @@ async def open_registered(
     location = spec.strip().rstrip("/")
     pinned, repository = await run_sync(_look_up, location)
     address = repository.artifact_uri
-    is_proxied = scheme_of(address) in ("http", "https")
-    async with open_files(f"{address.rstrip('/')}/" if is_proxied else address) as files:
+    async with open_files(f"{address.rstrip('/')}/" if is_web(address) else address) as files:
         yield RegisteredModel(location, pinned, repository, files)
 
 

@@ -56,9 +56,8 @@ def _connect(spec: str, options: Mapping[str, Any], connections: int) -> tuple[A
     if EXTRAS.get(scheme) == "s3":
         # botocore's retries, inside s3fs's, inside ours, would take minutes to report a dead host.
         config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": connections}
-        given = options.get("config_kwargs") or fsspec.config.conf.get("s3", {}).get(
-            "config_kwargs"
-        )
+        configured = fsspec.config.conf.get("s3", {})
+        given = options.get("config_kwargs") or configured.get("config_kwargs")
         options = {**options, "config_kwargs": config | (given or {})}
     try:
         filesystem, path = fsspec.core.url_to_fs(spec, **options)
@@ -94,7 +93,7 @@ class _Calls:
         self._limiter = limiter
 
     async def run(
-        self, location: str, call: Callable[[], T], limits: RetryPolicy | None = None
+        self, location: str, call: Callable[[], T], policy: RetryPolicy | None = None
     ) -> T:
         async def attempt(_: float) -> T:
             try:
@@ -106,7 +105,7 @@ class _Calls:
             except Exception as error:  # Each store's client has an error tree of its own.
                 raise _translate(location, error) from None
 
-        return await retry(location, limits or retries.OPENING, attempt)
+        return await retry(location, policy or retries.OPENING, attempt)
 
 
 def _status(error: BaseException | None) -> int | None:

@@ -17,10 +17,10 @@ from weightprint.sources.ollama import follow_manifest
 from weightprint.sources.spec import (
     check_url,
     is_mlflow_address,
+    is_web,
     local_path,
     parse_hub_address,
     parse_hub_id,
-    scheme_of,
 )
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ async def _remote(
         from weightprint.sources.hub.source import open_hub
 
         return open_hub(address, credentials, settings)
-    if scheme_of(spec) in ("http", "https"):
+    if is_web(spec):
         from weightprint.sources.http.source import open_web
 
         tokens = {**settings.bearer_tokens, **credentials.bearer_tokens}

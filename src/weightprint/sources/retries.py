@@ -33,7 +33,7 @@ class RetryableError(Exception):
     progressed: bool = False
     """Some bytes arrived first, so the next attempt starts further on."""
     error: type[SourceError] = TransientSourceError
-    """What to raise if it never passes."""
+    """What to raise if every attempt fails."""
 
 
 @dataclass(frozen=True)

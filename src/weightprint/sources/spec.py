@@ -110,6 +110,7 @@ def kept_apart(specs: Sequence[str]) -> list[str]:
 
 
 def apart(url: str) -> str:
+    """Mark a web URL, so that a digest of its secrets becomes part of its location."""
     return url.strip().partition("#")[0] + APART
 
 
@@ -163,12 +164,9 @@ def first_part(location: str) -> str:
 def _is_stock(file: str) -> bool:
     """Whether any model might have a file of this name."""
     stem, suffix = posixpath.splitext(file)
-    is_distributed = file == ".metadata" or suffix == ".distcp"
-    return (
-        is_distributed
-        or suffix == ".json"
-        or (suffix in WEIGHT_SUFFIXES and bool(_STOCK_STEM.fullmatch(stem)))
-    )
+    if file == ".metadata" or suffix in (".distcp", ".json"):
+        return True
+    return suffix in WEIGHT_SUFFIXES and bool(_STOCK_STEM.fullmatch(stem))
 
 
 def suggest_name(folders: Sequence[str], selected: str | None) -> str:

@@ -114,5 +114,6 @@ def _project(
         by_column[size:].view(np.uint32),
         np.zeros(2),
     )
+    lines = schedule.signs, schedule.keys, schedule.order, schedule.slots
     run = projector(kind, precision)
-    return Sums(*outputs), run(data, coding, columns, schedule[1:5], column_tables(width), outputs)
+    return Sums(*outputs), run(data, coding, columns, lines, column_tables(width), outputs)

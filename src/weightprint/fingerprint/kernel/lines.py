@@ -1,4 +1,4 @@
-"""Steps on the sixteen sums of one line, for numba functions. Its own loops take one at a time."""
+"""Vector operations on the sixteen sums of one line, which numba's loops would take one by one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,14 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from weightprint.fingerprint.projection import BINS
-
 from .simd import INT32, Pointer, Vector
-
-
-def _start(context: Any, builder: ir.IRBuilder, form: Any, array: ir.Value) -> Pointer:
-    data = context.make_array(form)(context, builder, array).data
-    return Pointer(builder, data, np.dtype(form.dtype.name))
 
 
 def _sums(context: Any, builder: ir.IRBuilder, form: Any, array: ir.Value) -> Vector:
@@ -24,7 +17,7 @@ def _sums(context: Any, builder: ir.IRBuilder, form: Any, array: ir.Value) -> Ve
     (stride,) = cgutils.unpack_tuple(
         builder, context.make_array(form)(context, builder, array).strides
     )
-    return _start(context, builder, form, array).load_apart(stride).widen(np.float64)
+    return Pointer.to_array(context, builder, form, array).load_apart(stride).widen(np.float64)
 
 
 def _largest(_: Any, sums: Any) -> Any:
@@ -33,7 +26,7 @@ def _largest(_: Any, sums: Any) -> Any:
     def write(context: Any, builder: ir.IRBuilder, _: Any, arguments: Sequence[ir.Value]) -> Any:
         sizes = _sums(context, builder, sums, arguments[0]).apply("fabs")
         for distance in (8, 4, 2, 1):
-            sizes = sizes.apply("maxnum", sizes.shuffle([lane ^ distance for lane in range(BINS)]))
+            sizes = sizes.apply("maxnum", sizes.exchanged(distance))
         return builder.extract_element(sizes.value, INT32(0))
 
     return types.float64(sums), write
@@ -46,7 +39,7 @@ def _with_products(store: Callable[[Pointer, Vector], None]) -> Any:
         def write(context: Any, builder: ir.IRBuilder, _: Any, given: Sequence[ir.Value]) -> None:
             factors = Vector.filled(builder, given[2], np.float64)
             products = _sums(context, builder, sums, given[1]) * factors
-            store(_start(context, builder, into, given[0]), products)
+            store(Pointer.to_array(context, builder, into, given[0]), products)
 
         return types.void(into, sums, types.float64), write
 

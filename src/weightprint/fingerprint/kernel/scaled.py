@@ -1,4 +1,4 @@
-"""The kernel's way from `ScaledCodes` to values, bit for bit as `formats.encodings` goes it."""
+"""How the kernel decodes `ScaledCodes`, bit for bit as `formats.encodings` does."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -23,7 +23,7 @@ PLACES = {
 E4M3_UNIT = np.float32(256)
 """E4M3's bits, moved into a float16, give its value divided by this."""
 TABLE_TYPES = ("intp", "intp", "intp", "float32", "float32", "float32")
-"""Of the arrays that `describe` gives, and `Reader` takes."""
+"""The dtypes of the arrays that `describe` gives, and `Reader` takes."""
 
 
 class Form(NamedTuple):
@@ -50,12 +50,14 @@ class Form(NamedTuple):
 
 
 def describe(codes: ScaledCodes, columns: int) -> tuple[Form, tuple[NDArray[Any], ...]] | None:
-    """The form and the tables. None for what does not come in sixteens, and for a lone row."""
+    """The form and the tables. None for a lone row, or if rows or runs do not come in sixteens."""
     rows, runs = len(codes.bands), codes.scales.shape[1]
     if columns % BINS or (codes.run % BINS and codes.run != 1) or rows == 1:
         return None
     scales, offsets = codes.scales, codes.biases if codes.zeros is None else codes.zeros
-    if not _is_whole(codes, columns, scales if offsets is None else offsets):
+    # Without offsets, the scales stand in for them, and are not read as such.
+    offset_table = scales if offsets is None else offsets
+    if not _is_whole(codes, columns, offset_table):
         return None
     levels, reading = _levels(codes.levels.tobytes())
     if codes.dtype in ("I8", "F8_E5M2"):
@@ -73,9 +75,7 @@ def describe(codes: ScaledCodes, columns: int) -> tuple[Form, tuple[NDArray[Any]
     )
     sizes = np.array([codes.data.shape[1], runs], np.intp)
     # A table that lies in the file as float32 need not be aligned there, which numba asks.
-    tables = (
-        np.require(t.ravel(), None, "A") for t in (scales, scales if offsets is None else offsets)
-    )
+    tables = (np.require(table.ravel(), None, "A") for table in (scales, offset_table))
     return form, (sizes, codes.bands, _runs(columns, codes.run), levels, *tables)
 
 
@@ -169,7 +169,7 @@ class SquareSums:
     """Each of up to four rows' sum of squares, in the order that NumPy's `einsum` has on x86-64.
 
     That is four lanes, to which the quarters of each sixteen values are added last to first.
-    Stored noise was first worked out that way, and must not change.
+    The stored noise depends on this order, so it must not change.
     """
 
     def __init__(self, zero: Vector) -> None:
@@ -186,7 +186,7 @@ class SquareSums:
     def total(self, row: int) -> Vector:
         sums = self.sums.get()
         for distance in (1, 2):
-            sums += sums.shuffle([lane ^ distance for lane in range(BINS)])
+            sums += sums.exchanged(distance)
         return sums.shuffle(4 * row)
 
 

@@ -120,11 +120,15 @@ class Vector:
         indices = Vector.constant(self.builder, lanes, np.int32).value
         return self._like(self.builder.shuffle_vector(self.value, (other or self).value, indices))
 
+    def exchanged(self, distance: int) -> "Vector":
+        """Each lane swapped with the one that lies `distance`, a power of two, away."""
+        return self.shuffle([lane ^ distance for lane in range(BINS)])
+
     def total(self) -> "Vector":
         """The sum of all lanes, in each."""
         total = self
         for distance in (8, 4, 2, 1):
-            total += total.shuffle([lane ^ distance for lane in range(BINS)])
+            total += total.exchanged(distance)
         return total
 
 
@@ -141,6 +145,12 @@ class Pointer:
         """Room for `count` items, a multiple of 16."""
         vector = _vector_type(np.dtype(dtype))
         return cls(builder, cgutils.alloca_once(builder, vector, count // BINS), np.dtype(dtype))
+
+    @classmethod
+    def to_array(cls, context: Any, builder: ir.IRBuilder, form: Any, array: ir.Value) -> "Pointer":
+        """To the first item of a numba array, whose numba type is `form`."""
+        data = context.make_array(form)(context, builder, array).data
+        return cls(builder, data, np.dtype(form.dtype.name))
 
     def __add__(self, items: int | ir.Value) -> "Pointer":
         offset = INT64(items) if isinstance(items, int) else items

@@ -28,10 +28,8 @@ class Row:
 
     def __init__(self, index: ir.Value, signs: Pointer, keys: Pointer, zero: Vector) -> None:
         self.index = index
-        self.sign, self.key = (
-            (signs + index).broadcast().widen(zero.dtype),
-            (keys + index).broadcast(),
-        )
+        self.sign = (signs + index).broadcast().widen(zero.dtype)
+        self.key = (keys + index).broadcast()
         self.sketch, self.squares, self.noise = Variable(zero), Variable(zero), zero
         self.hash = Variable(Vector.constant(zero.builder, 0, np.uint32))
 
@@ -152,10 +150,8 @@ def _sweep(_: Any, kind: Any, height: Any, width: Any, arrays: Any) -> Any:
     """
 
     def write(context: Any, builder: ir.IRBuilder, _: Any, arguments: Sequence[ir.Value]) -> None:
-        pointers = []
-        for form, array in zip(arrays, cgutils.unpack_tuple(builder, arguments[3]), strict=True):
-            data = context.make_array(form)(context, builder, array).data
-            pointers.append(Pointer(builder, data, np.dtype(form.dtype.name)))
+        typed = zip(arrays, cgutils.unpack_tuple(builder, arguments[3]), strict=True)
+        pointers = [Pointer.to_array(context, builder, form, array) for form, array in typed]
         Sweep(kind.literal_value, height.literal_value, arguments[2], pointers).write()
 
     return types.void(kind, height, width, arrays), write

@@ -1,7 +1,6 @@
 """The manifest: each tensor's summary, and where its sketches lie in the part files."""
 
 import gzip
-import hashlib
 import json
 import zlib
 from collections import Counter
@@ -15,7 +14,7 @@ import numpy as np
 
 from weightprint.errors import DamagedStoreError, StoreError
 from weightprint.fingerprint.model import TensorSummary
-from weightprint.fingerprint.projection import HASH_DIGITS, PROJECTION_VERSION
+from weightprint.fingerprint.projection import PROJECTION_VERSION, short_hash
 from weightprint.formats.model import Hints, Skipped
 
 from .parts import FORMAT_VERSION, Extent, Part, PartWriter, Write
@@ -43,7 +42,7 @@ class TensorEntry(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
-    """Of one shard, or merged into that of a model."""
+    """The tensors and the part files of one shard or, after `merge`, of a whole model."""
 
     entries: tuple[TensorEntry, ...]
     parts: tuple[Part, ...]
@@ -56,7 +55,7 @@ class Manifest:
     def id(self) -> str:
         """From the tensors' names and values alone."""
         listing = sorted((entry.summary.name, entry.summary.hash) for entry in self.entries)
-        return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:HASH_DIGITS]
+        return short_hash(json.dumps(listing).encode())
 
     def to_bytes(self) -> bytes:
         """JSON in gzip, whose checksum shows up damage at every load."""
@@ -77,7 +76,9 @@ class Manifest:
         yield _compact(head).removesuffix("}") + ',"tensors":['
         for start in range(0, len(self.entries), WRITTEN_ENTRIES):
             entries = self.entries[start : start + WRITTEN_ENTRIES]
-            rows = [(*_summary_fields(entry[0]), *entry[1:4]) for entry in entries]
+            rows = [
+                (*_summary_fields(e.summary), e.start, e.noise_start, e.transposed) for e in entries
+            ]
             yield "," * bool(start) + _compact(rows)[1:-1]
         yield "]"
         if checksums := {part.name: part.checksums.hex() for part in self.parts if part.checksums}:
@@ -120,7 +121,7 @@ def _refuse_newer(document: dict[str, Any], location: str) -> None:
 
 
 def _drained(rows: list[Any]) -> Iterator[Any]:
-    """Each row in turn, which the list then no longer holds."""
+    """Yield each row and drop it from the list, so that its memory is freed as it is used."""
     for place, row in enumerate(rows):
         rows[place] = None
         yield row

@@ -26,7 +26,7 @@ from weightprint.sources.spec import public_form
 
 from .manifest import Manifest, TensorEntry, merge, write_tokens
 from .pack_file import Document, Hex128, Member, invalid
-from .parts import ARRAYS, PartWriter, Write
+from .parts import ARRAYS, LINE_ARRAYS, PartWriter, Write
 from .reader import StoredFingerprint
 
 LENGTH_BYTES = 8
@@ -70,7 +70,7 @@ class PackedTensor(Document):
         if self.rows == 1:
             return {"values": self.columns}
         lines = self.rows + self.columns
-        counts = dict.fromkeys(("sketches", "scales", "norms", "hashes"), lines)
+        counts = dict.fromkeys(LINE_ARRAYS, lines)
         noisy = lines if self.has_column_noise else self.stored_rows
         return counts | ({"noise": noisy} if self.has_noise else {})
 
@@ -144,8 +144,7 @@ def read_model(
         entries.append(
             TensorEntry(summary, start, noise_start, tensor.transposed, tensor.has_column_noise)
         )
-        for array, items in arrays.items():
-            writer.append(array, items)
+        writer.extend(arrays)
     if Manifest(tuple(entries), ()).id != member.id:
         raise invalid(location, "its id is not that of its tensors")
     pieces = Manifest(tuple(entries), writer.close()), write_tokens(record.tokens, write, prefix)
@@ -155,7 +154,7 @@ def read_model(
 def _parse(content: bytes, location: str) -> Record:
     record = Record.parse(content, location)
     hints, unread = record.hints, [entry.unread_values for entry in record.skipped]
-    licences = (each.strip() for each in (hints.license or "").lower().split(","))
+    spelled = ", ".join(each.strip() for each in (hints.license or "").lower().split(","))
     stated = hints.heads, hints.kv_heads, hints.linear_key_heads, hints.step
     counts = (count for count in stated if count is not None)
     holds = {
@@ -167,8 +166,7 @@ def _parse(content: bytes, location: str) -> Record:
         "a claimed parent is empty or holds a secret": all(
             parent.strip() and parent == public_form(parent) for parent in hints.claimed_parents
         ),
-        "its licence is not spelled as a card's is read": hints.license
-        in (None, ", ".join(licences)),
+        "its licence is not spelled as a card's is read": hints.license in (None, spelled),
         "its claimed relation is not known": hints.claimed_relation in (None, *RELATIONS),
     }
     if fault := _first_fault(holds):
@@ -179,6 +177,7 @@ def _parse(content: bytes, location: str) -> Record:
 
 
 def _first_fault(holds: Mapping[str, object]) -> str | None:
+    """`holds` maps each fault to the condition that rules it out."""
     return next((fault for fault, is_sound in holds.items() if not is_sound), None)
 
 
@@ -226,17 +225,13 @@ def _fault_in_arrays(tensor: PackedTensor, arrays: Mapping[str, NDArray[Any]]) -
     longest = math.sqrt(max(tensor.rows, tensor.columns) / BINS + 1)
     peaks = arrays["scales"].astype(np.float64) * PEAK_CODE
     fitting = (peaks <= LINE_ESTIMATE * longest * norms + SMALLEST) | (norms == 0)
-    return _first_fault(
-        {
-            "has a norm that its rows do not give": is_capped or abs(rows - tensor.norm) <= slack,
-            "has a norm that its columns do not give": rows / ESTIMATE - slack
-            <= columns
-            <= rows * ESTIMATE + slack
-            or is_capped,
-            "has lines longer than itself": norms.max() <= ESTIMATE * tensor.norm + slack,
-            "has sketches out of range": arrays["sketches"].min() >= -PEAK_CODE
-            and peaks.max()
-            <= min(ESTIMATE * longest * tensor.norm + slack, LARGEST / 2 * (1 + ROUNDING)),
-            "has a sketch that is too long for its line": fitting.all(),
-        }
-    )
+    columns_agree = rows / ESTIMATE - slack <= columns <= rows * ESTIMATE + slack
+    top = min(ESTIMATE * longest * tensor.norm + slack, LARGEST / 2 * (1 + ROUNDING))
+    holds = {
+        "has a norm that its rows do not give": is_capped or abs(rows - tensor.norm) <= slack,
+        "has a norm that its columns do not give": is_capped or columns_agree,
+        "has lines longer than itself": norms.max() <= ESTIMATE * tensor.norm + slack,
+        "has sketches out of range": arrays["sketches"].min() >= -PEAK_CODE and peaks.max() <= top,
+        "has a sketch that is too long for its line": fitting.all(),
+    }
+    return _first_fault(holds)

@@ -6,7 +6,7 @@ import struct
 import zlib
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
@@ -40,6 +40,8 @@ ARRAYS: dict[str, np.dtype[Any]] = {
     "tokens": np.dtype("u1"),
 }
 """The type of one item of each array."""
+LINE_ARRAYS = ("sketches", "scales", "norms", "hashes")
+"""Those with an item for every row and column of every matrix."""
 
 Write = Callable[[str, bytes], object]
 """Stores a file atomically, given its name and content. It may block."""
@@ -83,6 +85,10 @@ class PartWriter:
             items = items[fitting:]
         self._pending[array].append(items)
         self._room -= items.nbytes
+
+    def extend(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        for array, items in arrays.items():
+            self.append(array, items)
 
     def close(self) -> tuple[Part, ...]:
         if self._pending:

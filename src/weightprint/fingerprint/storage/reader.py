@@ -14,7 +14,7 @@ from weightprint.formats.encodings.floats import FLOATS
 from weightprint.grouping import grouped
 
 from .manifest import Manifest, TensorEntry
-from .parts import ARRAYS, Read, StoredArray
+from .parts import ARRAYS, LINE_ARRAYS, Read, StoredArray
 
 
 class _Run(NamedTuple):
@@ -44,10 +44,7 @@ class StoredFingerprint(Fingerprint):
     def lines(self, axes: Sequence[tuple[str, Axis]], stop: int | None = None) -> Lines:
         runs = [_run(self._entries[name], axis, stop) for name, axis in axes]
         ranges = _ranges((run.start, run.size) for run in runs)
-        codes, scales, norms, hashes = (
-            self._arrays[array].gather(ranges)
-            for array in ("sketches", "scales", "norms", "hashes")
-        )
+        codes, scales, norms, hashes = (self._arrays[a].gather(ranges) for a in LINE_ARRAYS)
         sketches = codes.astype(np.float32)
         sketches *= scales[:, None]
         return Lines(sketches, norms, hashes, self._noise(runs, norms))
@@ -72,7 +69,7 @@ class StoredFingerprint(Fingerprint):
         return self._arrays[array].load(start, count)
 
     def _noise(self, runs: list[_Run], norms: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Those runs whose noise follows one rule get it together."""
+        """The noise of each line of the runs, worked out at once for all that share a rule."""
         by_rule = grouped(range(len(runs)), lambda place: runs[place].noise_rule)
         noise, sizes = np.empty_like(norms), np.array([run.size for run in runs])
         for rule, places in by_rule.items():

@@ -12,7 +12,7 @@ from weightprint.errors import FormatError
 from weightprint.fingerprint import kernel
 from weightprint.fingerprint.kernel.schedule import schedule_range
 from weightprint.fingerprint.model import TensorSummary
-from weightprint.fingerprint.projection import BINS, BLOCK_ROWS, HASH_DIGITS, LARGEST, words
+from weightprint.fingerprint.projection import BINS, BLOCK_ROWS, LARGEST, short_hash, simhash, words
 from weightprint.fingerprint.storage.manifest import Manifest, TensorEntry
 from weightprint.fingerprint.storage.parts import PartWriter, Write
 from weightprint.formats.encodings.floats import FLOATS
@@ -39,9 +39,8 @@ class Assembler:
         if piece.nonfinite and not self._allow_nonfinite:
             raise _refusal(matrix, piece.nonfinite)
         if start == 0:
-            self._tensor = (_Vector if isinstance(piece, Decoded) else _Matrix)(
-                matrix, self._writer
-            )
+            kind = _Vector if isinstance(piece, Decoded) else _Matrix
+            self._tensor = kind(matrix, self._writer)
         self._tensor.add(piece)
         if stop == matrix.rows:
             self._entries.append(self._tensor.close())
@@ -93,18 +92,17 @@ class _Tensor(ABC):
             noise = float(FLOATS[kind].noise_of_norms(np.array(min(norm, LARGEST)), matrix.size))
         else:
             noise = math.sqrt(self.variance)
+        kurtosis = self.quartic * matrix.size / self.squared_norm**2 if self.squared_norm else 0.0
         return TensorSummary(
             name=matrix.name,
             shape=matrix.shape,
             rows=rows,
             columns=columns,
             storage=kind,
-            hash=hashlib.sha256(content).hexdigest()[:HASH_DIGITS],
+            hash=short_hash(content),
             norm=norm,
             mean=self.total / matrix.size,
-            kurtosis=self.quartic * matrix.size / self.squared_norm**2
-            if self.squared_norm
-            else 0.0,
+            kurtosis=kurtosis,
             noise=noise,
             simhash=simhash,
             nonfinite=self.nonfinite,
@@ -167,12 +165,10 @@ class _Matrix(_Tensor):
             stop = min(start + BLOCK_ROWS, count)
             sums, schedule = self._columns[:, start:stop].T, schedule_range(start, stop)
             packed, _ = kernel.pack(sums, hashes[start:stop], schedule, folded)
-            self._write(packed._asdict())
+            self.writer.extend(packed._asdict())
         transposed = self.matrix.transposed
-        simhash = np.packbits((folded if transposed else self._folded) > 0).tobytes().hex()
-        summary = self.summarize(
-            [self._row_hash.digest(), hashlib.sha256(hashes.data).digest()], simhash
-        )
+        digests = [self._row_hash.digest(), hashlib.sha256(hashes.data).digest()]
+        summary = self.summarize(digests, simhash(folded if transposed else self._folded))
         noise_start = None if self.variance is None else self._noise_start
         if (variances := self._column_variances) is not None:
             self.writer.append("noise", np.minimum(np.sqrt(variances), LARGEST).astype(np.float32))
@@ -199,8 +195,4 @@ class _Matrix(_Tensor):
 
     def _write_rows(self, arrays: dict[str, NDArray[Any]]) -> None:
         self._row_hash.update(arrays["hashes"].data)
-        self._write(arrays)
-
-    def _write(self, arrays: dict[str, NDArray[Any]]) -> None:
-        for name, items in arrays.items():
-            self.writer.append(name, items)
+        self.writer.extend(arrays)

@@ -26,7 +26,7 @@ class Budget:
         return self.free == self.capacity
 
     async def lease(self, amount: int = 1) -> "Lease":
-        """Wait for `amount`, or for everything if it is more than that. A cancel takes nothing."""
+        """Wait until `amount` is free, or the whole budget is. A cancelled call holds nothing."""
         lease = Lease(self, amount)
         with self._lock:
             if not self._waiting and self._can_lend(amount):
@@ -94,7 +94,7 @@ class BufferPool(Budget):
 
     @contextmanager
     def borrow(self, size: int) -> Iterator[NDArray[np.uint8]]:
-        """An aligned buffer, for one who holds a lease of its size."""
+        """Lend an aligned buffer. The caller must hold a lease of its size."""
         with self._lock:
             while self._spares and len(self._spares[-1]) != size:
                 self._spares.pop()

@@ -41,7 +41,7 @@ class Block(NamedTuple):
     @property
     def result_bytes(self) -> int:
         rows = self.stop - self.start
-        if is_vector(self.matrix):
+        if is_logical_vector(self.matrix):
             return 4 * rows * self.matrix.columns
         return LINE_BYTES * rows + 4 * (min(rows, BINS) + 2) * self.matrix.columns
 
@@ -70,8 +70,8 @@ class Chunk:
     result_bytes: int
 
 
-def is_vector(matrix: Matrix) -> bool:
-    """Logically: a stored column that was transposed is one too."""
+def is_logical_vector(matrix: Matrix) -> bool:
+    """Unlike `Matrix.is_vector`, this takes account of a transposed matrix."""
     return (matrix.columns if matrix.transposed else matrix.rows) == 1
 
 

@@ -20,7 +20,7 @@ from weightprint.sources.local import LocalFile
 
 from .assembly import Assembler
 from .budget import Budget, BufferPool, Lease
-from .chunks import LINE_BYTES, Chunk, ChunkPolicy, batch_chunks, is_vector, plan_chunks
+from .chunks import LINE_BYTES, Chunk, ChunkPolicy, batch_chunks, is_logical_vector, plan_chunks
 from .sketch import Decoded, Projected, Tap, sketch_block
 
 MIB = 1 << 20
@@ -93,7 +93,7 @@ async def fingerprint_matrices(
 
 def _held_bytes(matrices: Sequence[Matrix]) -> int:
     lines = sum(matrix.rows + matrix.columns for matrix in matrices)
-    widest = max((matrix.columns for matrix in matrices if not is_vector(matrix)), default=0)
+    widest = max((m.columns for m in matrices if not is_logical_vector(m)), default=0)
     return min(LINE_BYTES * lines, PART_BYTES) + LINE_BYTES * widest
 
 

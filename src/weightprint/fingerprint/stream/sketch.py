@@ -15,11 +15,11 @@ from weightprint.formats.encodings import tiles
 from weightprint.formats.encodings.floats import FLOATS
 from weightprint.formats.model import Matrix
 
-from .chunks import Block, is_vector
+from .chunks import Block, is_logical_vector
 
 HASHED_VALUES = 1 << 16
 """NumPy hashes this many at a time, to keep its copies small."""
-DECODERS = threading.Semaphore(6)
+DECODING_THREADS = threading.Semaphore(6)
 """Decoding a block with NumPy takes up to 30 MB, which must not multiply with the cores."""
 
 Tap = Callable[[Matrix, NDArray[np.intp], NDArray[np.float32]], object]
@@ -46,7 +46,7 @@ class Decoded:
     exact: NDArray[np.floating] | None
     """The values to hash, where they are not `values`."""
     noise: NDArray[np.float32] | None
-    """Of each row. None where it follows from the norms."""
+    """The rounding noise of each row. None where it follows from the norms."""
     nonfinite: NonFinite | None
 
 
@@ -65,26 +65,27 @@ class Projected:
     noise: NDArray[np.float32] | None
     nonfinite: NonFinite | None
     column_variances: NDArray[np.float64] | None
-    """Of the rounding, where the stored columns are the logical rows of a packed weight."""
+    """The variance of each stored column's rounding, for a transposed packed weight."""
 
 
 def sketch_block(block: Block, buffers: BlockBytes, tap: Tap | None = None) -> Decoded | Projected:
     """`buffers` holds the bytes of the block's spans. The result does not refer to them."""
     matrix, schedule = block.matrix, _schedule(block)
-    done = None if is_vector(matrix) else _sketch_stored(block, buffers, schedule)
-    if done and not tap:
-        return done
-    with DECODERS:
+    is_vector = is_logical_vector(matrix)
+    projected = None if is_vector else _sketch_stored(block, buffers, schedule)
+    if projected and not tap:
+        return projected
+    with DECODING_THREADS:
         decoded = _decode(block, buffers, schedule)
         if tap:
             tap(matrix, schedule.logical, decoded.values)
-        if done or is_vector(matrix):
-            return done or decoded
-        return _sketch_decoded(decoded, buffers, schedule)
+        if is_vector:
+            return decoded
+        return projected or _sketch_decoded(decoded, buffers, schedule)
 
 
 def _sketch_stored(block: Block, buffers: BlockBytes, schedule: Schedule) -> Projected | None:
-    """In one pass of the kernel. None for an encoding or for values that take NumPy."""
+    """Sketch the stored bytes in one pass of the kernel. None if NumPy must decode them first."""
     matrix = block.matrix
     if not kernel.is_fused(matrix):
         return _sketch_codes(block, buffers, schedule)
@@ -153,7 +154,7 @@ def _decode(block: Block, buffers: BlockBytes, schedule: Schedule) -> Decoded:
 
 
 def _has_column_noise(matrix: Matrix) -> bool:
-    """A scale for each output follows that output's largest value, which its norm does not show."""
+    """Whether the stored columns have scales of their own, so their norms do not give the noise."""
     return matrix.transposed and len(matrix.spans) > 1
 
 

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from weightprint.errors import FormatError, first_few
@@ -96,18 +96,25 @@ async def _folder_layout(source: Source) -> Layout:
     ignored = sorted(
         n for files in folders.values() for n in files if sets.header_file(n) not in used
     )
-    others = [n for n in ignored if not any(_is_usual_copy(n, each) for each in components)]
-    if apart := [n for n in others if posixpath.dirname(n) not in prefixes and not _SAVED.match(n)]:
-        warnings.append(f"The weights in other folders are not part of it: {first_few(apart)}.")
-    if rivals := [n for n in others if posixpath.dirname(n) in prefixes]:
-        chosen = first_few(component.index or component.files[0] for component in components)
-        warnings.append(f"Chose {chosen}, and ignored {first_few(rivals)}.")
+    warnings += _ignored_warnings(ignored, components, prefixes)
     warnings += [f"Left out {entry.name}: {entry.reason}." for entry in skipped]
     return Layout(tuple(components), tuple(ignored), tuple(skipped), tuple(warnings))
 
 
+def _ignored_warnings(
+    ignored: Iterable[str], components: Sequence[Component], folders: Container[str]
+) -> Iterator[str]:
+    """Name the weight files that were not chosen, outside the model's `folders` and in them."""
+    others = [n for n in ignored if not any(_is_usual_copy(n, each) for each in components)]
+    if apart := [n for n in others if posixpath.dirname(n) not in folders and not _SAVED.match(n)]:
+        yield f"The weights in other folders are not part of it: {first_few(apart)}."
+    if rivals := [n for n in others if posixpath.dirname(n) in folders]:
+        chosen = first_few(component.index or component.files[0] for component in components)
+        yield f"Chose {chosen}, and ignored {first_few(rivals)}."
+
+
 def _is_usual_copy(name: str, chosen: Component) -> bool:
-    """Many repositories keep a PyTorch or ONNX copy with their safetensors, which is no news."""
+    """Whether it is the PyTorch or ONNX copy that many repositories keep with their safetensors."""
     if not sets.is_fallback(name) or any(map(sets.is_fallback, chosen.files)):
         return False
     copy, own = WeightSet((name,)), WeightSet((chosen.index,) if chosen.index else chosen.files)
@@ -153,6 +160,7 @@ def _children(folders: Iterable[str]) -> dict[str, str]:
 def _one_model(
     location: str, names: Sequence[str], folders: Mapping[str, list[str]]
 ) -> dict[str, str]:
+    """The folders of a model that is not a pipeline, each with its tensors' prefix."""
     if "" in folders:
         modules = filter(sets.MODULE_FOLDER.fullmatch, folders)
         return {"": ""} | _children(f for f in modules if _is_network(folders[f]))

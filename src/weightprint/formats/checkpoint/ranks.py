@@ -75,8 +75,10 @@ async def check_rank(source: Source, name: str) -> list[str]:
     # Megatron gives each rank a folder, so the others may lie outside the source.
     path = posixpath.join(source.location.removesuffix(name), name)
     peer = peer_of(name)
-    is_paired = peer and await open_if_present(source, peer)
-    refuse_ranks(source.location, [name, peer] if peer and is_paired else [name if peer else path])
+    if peer and await open_if_present(source, peer):
+        refuse_ranks(source.location, [name, peer])
+    else:
+        refuse_ranks(source.location, [name if peer else path])
     if (found := _rank_in(path)) and not int(found[1]) and not _RANK_COUNT.fullmatch(name):
         return [
             f"{name} is named as rank 0 of a distributed run, and no other rank was found. "

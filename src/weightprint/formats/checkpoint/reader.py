@@ -1,25 +1,25 @@
 """From a source to its logical matrices, reading only headers and the small files beside them."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from weightprint.errors import AccessDeniedError, FormatError, first_few
+from weightprint.errors import FormatError, first_few
 from weightprint.formats import matrices, metadata
 from weightprint.formats.containers import mlx_lm
 from weightprint.formats.containers.base import Config, Weights
 from weightprint.formats.model import EMPTY, Adapter, Checkpoint, Hints, Matrix, Shard
 from weightprint.formats.selection import EVERYTHING, Selection, select
 from weightprint.grouping import grouped
-from weightprint.sources.base import File, Source
+from weightprint.sources.base import Source
 from weightprint.sources.spec import names_a_pack
 
 from . import ranks
 from .adapters import read_adapter
 from .files import Component, Layout, find_layout
-from .shards import Contents, read_contents
-from .side_files import open_if_present, read_card, read_json
+from .shards import Contents, read_contents, undecodable_warnings
+from .side_files import read_card, read_json, read_label, read_optional
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +48,8 @@ async def read_checkpoint(source: Source, selection: Selection = EVERYTHING) -> 
     main, network = layout.components[0], networks[0]
     adapter = await read_adapter(source, main, network.contents, warnings)
     card_name = "README.md" if main.prefix else main.beside("README.md")
-    card = await _read_label(source, card_name, lambda file: read_card(file, warnings), warnings)
-    state = await _read_label(source, main.beside("trainer_state.json"), read_json, warnings)
+    card = await read_label(source, card_name, lambda file: read_card(file, warnings), warnings)
+    state = await read_label(source, main.beside("trainer_state.json"), read_json, warnings)
     checkpoint = Checkpoint(
         shards=_by_file(matrix for each in networks for matrix in each.weights.matrices),
         skipped=(*layout.skipped, *(entry for each in networks for entry in each.weights.skipped)),
@@ -103,46 +103,16 @@ async def _read_network(source: Source, component: Component, warnings: list[str
         contents = replace(contents, tensors=tensors)
     config: Config = contents.metadata
     if not contents.container.is_standalone:
-        config = await _read_optional(source, component.beside("config.json"), read_json, warnings)
+        config = await read_optional(source, component.beside("config.json"), read_json, warnings)
     weights = await contents.container.read_weights(source, contents.tensors, config)
     if is_mlx:
         weights = mlx_lm.undo_conversion(weights)
-    if lost := [entry.name for entry in weights.skipped if entry.unread_values]:
-        warnings.append(f"Skipped weights that cannot be decoded: {first_few(lost)}.")
+    warnings += undecodable_warnings(weights.skipped)
     if empty := [entry.name for entry in weights.skipped if entry.reason == EMPTY]:
         warnings.append(f"These tensors are empty: {first_few(empty)}.")
     warnings += weights.warnings
     weights = replace(weights, skipped=[*contents.skipped, *weights.skipped])
     return _Network(contents, config, weights)
-
-
-async def _read_optional(
-    source: Source,
-    name: str,
-    read: Callable[[File], Awaitable[dict[str, Any]]],
-    warnings: list[str],
-) -> dict[str, Any]:
-    """A file that a model can do without: absent it says nothing, and broken it is a warning."""
-    file = await open_if_present(source, name)
-    try:
-        return await read(file) if file else {}
-    except FormatError as error:
-        warnings.append(f"{error} It was ignored.")
-        return {}
-
-
-async def _read_label(
-    source: Source,
-    name: str,
-    read: Callable[[File], Awaitable[dict[str, Any]]],
-    warnings: list[str],
-) -> dict[str, Any]:
-    """An optional file that has no bearing on the weights, so even a refusal is a warning."""
-    try:
-        return await _read_optional(source, name, read, warnings)
-    except AccessDeniedError as error:
-        warnings.append(f"{str(error).rstrip('.')}. It was ignored.")
-        return {}
 
 
 def _hints(

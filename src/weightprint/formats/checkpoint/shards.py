@@ -2,7 +2,7 @@
 
 import math
 import posixpath
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from weightprint.concurrency import map_at_once
@@ -46,20 +46,32 @@ async def read_contents(source: Source, component: Component) -> Contents:
     left = [entry for header in headers for entry in header.skipped]
     present = {*tensors, *(entry.name for entry in left)}
     notes = [*_absent_tensors(component, present), *_other_shards(component, tensors)]
+    skipped = [entry for entries, _ in notes for entry in entries]
+    warnings = [warning for _, warning in notes]
     if component.prefix:
         renamed = (replace(t, name=component.prefix + t.name) for t in tensors.values())
         tensors = {tensor.name: tensor for tensor in renamed}
-    skipped = tuple(entry for entries, _ in notes for entry in entries)
-    warnings = tuple(warning for _, warning in notes)
-    skipped += tuple(replace(entry, name=component.prefix + entry.name) for entry in left)
-    warnings += tuple(dict.fromkeys(warning for header in headers for warning in header.warnings))
-    if lost := [component.prefix + entry.name for entry in left if entry.unread_values]:
-        warnings += (f"Skipped weights that cannot be decoded: {first_few(lost)}.",)
-    linked = tuple(name for header in headers for name in header.files)
+        left = [replace(entry, name=component.prefix + entry.name) for entry in left]
+    warnings += dict.fromkeys(warning for header in headers for warning in header.warnings)
+    warnings += undecodable_warnings(left)
     if code := frozenset(name for header in headers for name in header.code):
         names_of_code = first_few(map(ascii, sorted(code)))
-        warnings += (f"Its pickle names code, which was not run: {names_of_code}.",)
-    return Contents(tensors, containers[0], headers[0].metadata, skipped, warnings, linked, code)
+        warnings.append(f"Its pickle names code, which was not run: {names_of_code}.")
+    return Contents(
+        tensors=tensors,
+        container=containers[0],
+        metadata=headers[0].metadata,
+        skipped=(*skipped, *left),
+        warnings=tuple(warnings),
+        linked_files=tuple(name for header in headers for name in header.files),
+        code=code,
+    )
+
+
+def undecodable_warnings(skipped: Iterable[Skipped]) -> list[str]:
+    """One warning that names the weights among `skipped`, or none if there are none."""
+    lost = [entry.name for entry in skipped if entry.unread_values]
+    return [f"Skipped weights that cannot be decoded: {first_few(lost)}."] if lost else []
 
 
 def _check_repeats(location: str, tensors: Collection[StoredTensor]) -> None:
@@ -127,6 +139,7 @@ def _union(
 
 
 _Note = tuple[list[Skipped], str]
+"""What is missing from the model, and the warning that says so."""
 
 
 def _absent_tensors(component: Component, tensors: Collection[str]) -> Iterator[_Note]:

@@ -3,9 +3,10 @@
 import json
 import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from weightprint.errors import FormatError, SourceError, TransientSourceError
+from weightprint.errors import AccessDeniedError, FormatError, SourceError, TransientSourceError
 from weightprint.formats.containers.unsupported import SNIFFED_BYTES, refuse_foreign
 from weightprint.formats.limits import MAX_SIDE_FILE_BYTES, check_limit
 from weightprint.sources.base import File, Source
@@ -19,6 +20,8 @@ _ENTRY = r"^[\"']?{}[\"']?(?::\s*\[[^\[\]]*\])?.*(?:\n(?:[-\s#].*)?$)*"
 _PARENT_ENTRIES = re.compile(_ENTRY.format(r"base_model\w*"), re.MULTILINE)
 _LICENSE_ENTRIES = re.compile(_ENTRY.format(r"license(?:_name)?\b"), re.MULTILINE)
 
+Read = Callable[[File], Awaitable[dict[str, Any]]]
+
 
 async def open_if_present(source: Source, name: str) -> File | None:
     try:
@@ -27,6 +30,27 @@ async def open_if_present(source: Source, name: str) -> File | None:
         raise
     except SourceError:  # servers have many ways to refuse a name that they do not have
         return None
+
+
+async def read_optional(
+    source: Source, name: str, read: Read, warnings: list[str]
+) -> dict[str, Any]:
+    """Read a file that a model can do without. Empty if it is absent; if broken, with a warning."""
+    file = await open_if_present(source, name)
+    try:
+        return await read(file) if file else {}
+    except FormatError as error:
+        warnings.append(f"{error} It was ignored.")
+        return {}
+
+
+async def read_label(source: Source, name: str, read: Read, warnings: list[str]) -> dict[str, Any]:
+    """As `read_optional`, for a file with no bearing on the weights: a refusal is a warning too."""
+    try:
+        return await read_optional(source, name, read, warnings)
+    except AccessDeniedError as error:
+        warnings.append(f"{str(error).rstrip('.')}. It was ignored.")
+        return {}
 
 
 async def read_whole(file: File) -> bytearray:

@@ -22,6 +22,7 @@ ADAPTER_PART = re.compile(r"lora_|trainable_tokens|\.token_adapter\.")
 WRAPPERS = re.compile(
     r"^base_model\.model\.|\.base_layer(?=\.)|\.modules_to_save(\.default)?(?=\.)"
 )
+SIDES = {"down": "a", "up": "b"}
 SAVE_WHOLE_TENSORS = ("PEFT", "MLX")
 MERGERS = {
     "PEFT": "peft's merge_and_unload",
@@ -87,12 +88,11 @@ async def read_updates(
     magnitudes = MLX_MAGNITUDE if adapter.tool == "MLX" and adapter.dora else MAGNITUDE
     others = []
     for matrix in checkpoint.matrices:
-        match = FACTOR.fullmatch(matrix.name) or magnitudes.fullmatch(matrix.name)
-        side = match.groupdict().get("side", "m").lower() if match else ""
-        side = {"down": "a", "up": "b"}.get(side, side)
-        if not match:
+        if not (match := FACTOR.fullmatch(matrix.name) or magnitudes.fullmatch(matrix.name)):
             others.append(matrix.name)
-        elif found[match["module"]].setdefault(side, matrix) is not matrix:
+            continue
+        side = match.groupdict().get("side", "m").lower()
+        if found[match["module"]].setdefault(SIDES.get(side, side), matrix) is not matrix:
             raise refusal(source, adapter, f"it holds several adapters for {match['module']}")
     alphas = await _read_alphas(source, checkpoint, [f"{module}.alpha" for module in found])
     # With bias="all", PEFT also saves the biases of the modules that `modules_to_save` replaced.

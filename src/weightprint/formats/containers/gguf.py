@@ -84,9 +84,8 @@ def _in_original_shape(location: str, tensor: StoredTensor, config: Config) -> S
     if (shape := config.get(f"comfy.gguf.orig_shape.{tensor.name}")) is None:
         return tensor
     is_list = isinstance(shape, tuple) and len(shape) <= MAX_RANK
-    if not (is_list and all(type(n) is int and n > 0 for n in shape)) or (
-        math.prod(shape) != tensor.size
-    ):
+    is_shape = is_list and all(type(n) is int and n > 0 for n in shape)
+    if not is_shape or math.prod(shape) != tensor.size:
         raise FormatError(
             f"{location}: comfy.gguf.orig_shape gives {quoted(tensor.name)} the shape "
             f"{quoted(shape)}, but it has {tensor.size:,} values. Convert the model again."
@@ -95,6 +94,7 @@ def _in_original_shape(location: str, tensor: StoredTensor, config: Config) -> S
 
 
 def _with_straddling_rows(matrix: Matrix) -> Matrix:
+    """Mark a matrix whose rows are not whole blocks, as those of a reshaped tensor may not be."""
     if (decoder := BLOCK_TYPES.get(kind := matrix.encoding.kind)) is None:
         return matrix
     if matrix.columns % (size := decoder.strides(matrix)[0].values) == 0:

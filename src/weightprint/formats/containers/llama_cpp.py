@@ -140,7 +140,8 @@ class Converter:
             yield "transform", "log-negated"
         is_tiled = architecture in TILED_VALUE_HEADS and role.part == "ssm_out"
         if is_tiled and (order := _tiled(self, role, matrix.columns)):
-            yield from {"column_tiles": order[1], "column_heads": order[2]}.items()
+            yield "column_tiles", order[1]
+            yield "column_heads", order[2]
 
 
 def scaled_apart(tensors: Mapping[str, StoredTensor]) -> list[Skipped]:

@@ -61,8 +61,7 @@ async def _read_header(file: File, name: str, start: bytes) -> Header:
     if length > limits.MAX_HEADER_BYTES:
         raise FormatError(
             f"{file.location}: this is not a safetensors, GGUF, PyTorch or ONNX file, or it is "
-            "corrupt: "
-            f"it claims a header of {length:,} bytes, "
+            f"corrupt: it claims a header of {length:,} bytes, "
             f"over the limit of {limits.MAX_HEADER_BYTES:,}. Check the path, or download it again."
         )
     data = LENGTH_BYTES + length

@@ -26,7 +26,7 @@ from .scaled_layouts import SCALED_PACKINGS
 from .torchao import TORCHAO_PACKING
 
 DECODER_VERSION = 1
-"""Raised whenever the same bytes would give other values or another noise."""
+"""Increase it whenever the same bytes would give other values or another noise."""
 
 DECODERS: dict[str, Decoder] = {
     **FLOATS,
@@ -48,9 +48,6 @@ PACKINGS = [
 ]
 """The first that recognizes a group of tensors reads it."""
 
-TRANSFORMS = {"add", "transform", "column_tiles"}
-"""The options of an encoding that undo what a converter did to the values."""
-
 
 def register(kind: str, decoder: Decoder, packing: Packing | None = None) -> None:
     """Add an encoding. It needs a `packing` if a weight takes more than one tensor."""
@@ -68,19 +65,14 @@ def row_spans(matrix: Matrix, start: int, stop: int) -> tuple[Span, ...]:
 
 def decode(matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer]) -> Floats:
     """Stored rows as a new [rows, columns] array. `buffers` holds the bytes of `row_spans`."""
-    values = open_window(matrix, start, stop, buffers).values
-    options = matrix.encoding.options
-    if options.get("transform") == "log-negated":
-        return transforms.log_negated(values)
-    values = transforms.untile_columns(matrix, values)
-    return values + np.float32(options["add"]) if "add" in options else values
+    return transforms.undo(matrix, open_window(matrix, start, stop, buffers).values)
 
 
 def scaled_codes(
     matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer]
 ) -> ScaledCodes | None:
     """Stored rows, still packed, if their decoder can describe them so."""
-    if TRANSFORMS & matrix.encoding.options.keys():
+    if transforms.is_transformed(matrix):
         return None
     window = open_window(matrix, start, stop, buffers)
     with np.errstate(all="ignore"):
@@ -122,7 +114,7 @@ def rounding_bounds(
     matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer], values: Floats
 ) -> Bounds | None:
     """How far from each of `values` its original may lie. None if the type sets no such bound."""
-    if TRANSFORMS & matrix.encoding.options.keys():
+    if transforms.is_transformed(matrix):
         steps = rounding_steps(matrix, start, stop, buffers) + np.abs(np.spacing(values))
         return Bounds(4 * steps, 4 * steps)  # The transform was rounded too, there and back.
     window = open_window(matrix, start, stop, buffers, values)
@@ -141,6 +133,8 @@ def open_window(
     """The rows as stored, before any transform. `values` from `decode` saves decoding again."""
     if tiles.OPTION in matrix.encoding.options:
         buffers = [tiles.joined(matrix, start, stop, buffers)]
-    decoder = transforms.decoder_for(matrix, DECODERS[matrix.encoding.kind])
-    as_stored = None if TRANSFORMS & matrix.encoding.options.keys() else values
+    decoder = DECODERS[matrix.encoding.kind]
+    if "block_values" in matrix.encoding.options:
+        decoder = transforms.Straddling(decoder)
+    as_stored = None if transforms.is_transformed(matrix) else values
     return Window(decoder, matrix, start, stop, buffers, as_stored)

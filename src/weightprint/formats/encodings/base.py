@@ -80,6 +80,10 @@ class Window:
         return self.stop - self.start, self.matrix.columns
 
     @property
+    def options(self) -> Mapping[str, int | float | str]:
+        return self.matrix.encoding.options
+
+    @property
     def values(self) -> Floats:
         # Not a `cached_property`, which in Python 3.11 lets only one thread decode at a time.
         if self.decoded is None:
@@ -92,7 +96,10 @@ class Window:
         return np.frombuffer(self.buffers[index], DTYPES[dtype])
 
     def number(self, option: str) -> int:
-        return int(self.matrix.encoding.options[option])
+        return int(self.options[option])
+
+    def text(self, option: str) -> str:
+        return str(self.options[option])
 
 
 class Decoder(ABC):
@@ -101,15 +108,15 @@ class Decoder(ABC):
     bits: float
     """About how many bits are spent on a value."""
     is_dtype = False
-    """Whether a header's dtype of this name is all that it takes: there are no companions."""
+    """Whether a header names it as a dtype, so that one tensor holds the whole weight."""
     significand_bits = 0
     """Of a float that models are trained in, with the hidden bit. 0 for a quantized type."""
     tolerance = 1.25
     """How many times `noise` an honest copy's error may be, for a whole tensor."""
     has_exact_noise = False
-    """Whether quantizers leave so little choice that the median tensor's error equals `noise`."""
+    """Whether all quantizers round alike, so that the median tensor's error equals `noise`."""
     may_be_compensated = False
-    """Whether GPTQ writes this type. It adds to the weights' error, to cancel the outputs'."""
+    """Whether GPTQ writes this type. Its error compensation makes the weights' error larger."""
     caveat = ""
     """Honest ways of making this type that can move a value out of its bounds."""
 

@@ -66,7 +66,7 @@ class FourBitDecoder(GridDecoder):
         """The scale of each block that the window touches."""
         if not window.number("nested_block"):
             return window.part(1, "F32")
-        offset = np.float32(window.matrix.encoding.options["nested_offset"])
+        offset = np.float32(window.options["nested_offset"])
         levels = window.part(4, "F32").take(window.part(1), mode="wrap")
         scales: Floats = levels * self.outer_scales(window) + offset
         return scales
@@ -111,7 +111,7 @@ def four_bit_matrices(group: Group) -> list[Matrix]:
         expected |= {NESTED[0]: ("F32", ceil_div(blocks, nested_block)), NESTED[1]: ("F32", 256)}
     for name, form in expected.items():
         part = group.parts[name]
-        require_fit(part, (part.dtype, math.prod(part.shape)) == form)
+        require_fit(part, (part.dtype, part.size) == form)
     options = {"block": block, "nested_block": nested_block, "nested_offset": offset}
     spans = (group.codes.span, *(group.parts[name].span for name in expected))
     return [Matrix(group.name, shape, rows, size // rows, Encoding(kind, {**options}), spans)]

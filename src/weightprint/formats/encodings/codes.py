@@ -22,13 +22,13 @@ class ScaledCodes(NamedTuple):
     """[rows, bytes]; if packed down, [words, 4 × columns]."""
     bits: int
     levels: NDArray[np.float32]
-    """By code."""
+    """The value of each code, before the zero point and the scale."""
     scales: NDArray[np.float32]
     """[bands, runs]."""
     bands: NDArray[np.intp]
-    """Of each row."""
+    """The band of each row."""
     run: int
-    """The last one may be shorter, if there is no `gain`."""
+    """The columns in a run. The last run may be shorter, if there is no `gain`."""
     zeros: NDArray[np.float32] | None = None
     biases: NDArray[np.float32] | None = None
     """Like `zeros`, one for each scale. No encoding has both."""
@@ -53,7 +53,7 @@ class ScaledCodes(NamedTuple):
         return np.hypot(stepped, noise) if self.relative_noise else stepped
 
     def squared_steps(self) -> NDArray[np.float64]:
-        """Summed down each column, to the same bits as row by row. It takes a `gain`."""
+        """Each column's sum of squared steps, bit for bit as if added row by row. Needs `gain`."""
         steps = self._steps()
         squares = np.square(steps, dtype=np.float64)
         counts = np.bincount(self.bands, minlength=len(steps)).astype(np.float64)
@@ -68,7 +68,7 @@ class ScaledCodes(NamedTuple):
 
 
 def _units(table: NDArray[np.float32]) -> NDArray[np.float64]:
-    """For each column, no more than a power of two that all its values are multiples of."""
+    """For each column, a lower bound on the largest power of two that divides all its values."""
     bits = table.view(np.uint32) & 0x7FFFFFFF
     used = int(np.bitwise_or.reduce(bits, axis=None)) | 1 << 23
     bits -= 1  # Zeros become the largest.

@@ -7,6 +7,7 @@ from weightprint.formats.model import Matrix
 
 from .markers import parse_marker, require_known
 from .packing import Group, Packing, UndecodableError, require_fit
+from .scaled import scaled_kind
 from .scaled_layouts import Options, micro_scaled, scaled
 
 CODE_DTYPES = {
@@ -56,7 +57,7 @@ def comfy_matrices(group: Group) -> list[Matrix]:
     require_fit(scale, scale.size in (1, shape[0]) and scale.dtype != "U8")
     if layout == "convrot_w4a4":
         return scaled(group, "INT4", shape, layout=options | {"codes": "signed"})
-    return scaled(group, dtype.replace("F8", "FP8"), shape, layout=options)
+    return scaled(group, scaled_kind(dtype), shape, layout=options)
 
 
 COMFY_PACKING = Packing(

@@ -34,7 +34,8 @@ class GptqDecoder(GridDecoder):
 
     def __post_init__(self) -> None:
         self.bits = self.width
-        self.rows_per_unit = 32 // math.gcd(32, self.width)
+        self.levels = integers(0, (1 << self.width) - 1)
+        self.rows_per_unit = 32 // math.gcd(32, self.width)  # The rows that fill whole words.
 
     def strides(self, matrix: Matrix) -> list[Stride]:
         options, unit = matrix.encoding.options, self.rows_per_unit * matrix.columns
@@ -53,8 +54,7 @@ class GptqDecoder(GridDecoder):
 
     def grid(self, window: Window) -> RoundingGrid:
         scales, zeros = self.tables(window)
-        levels = integers(0, (1 << self.width) - 1)
-        return torch_grid(levels, scales[..., None], zeros[..., None], clipping=0.5)
+        return torch_grid(self.levels, scales[..., None], zeros[..., None], clipping=0.5)
 
     def steps(self, window: Window) -> Floats:
         return np.abs(self.tables(window)[0])
@@ -66,6 +66,7 @@ class GptqDecoder(GridDecoder):
         return np.ascontiguousarray(unpack_down(words, self.width)[first : first + rows])
 
     def across(self, packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """Unpack codes that are packed along each row."""
         return unpack(packed, self.width)
 
     def scaled_codes(self, window: Window) -> ScaledCodes | None:
@@ -73,9 +74,8 @@ class GptqDecoder(GridDecoder):
             return None
         scales, zeros, groups = self.group_tables(window)
         data = window.part(0).reshape(ceil_div(len(groups), self.rows_per_unit), -1)
-        levels = integers(0, (1 << self.width) - 1)
         return ScaledCodes(
-            data, self.width, levels, scales, groups, run=1, zeros=zeros, order=self.order, gain=1
+            data, self.width, self.levels, scales, groups, 1, zeros, order=self.order, gain=1
         )
 
     def tables(self, window: Window) -> tuple[Floats, Floats]:
@@ -86,8 +86,7 @@ class GptqDecoder(GridDecoder):
     def group_tables(self, window: Window) -> tuple[Floats, Floats, Indices]:
         """The scales and the zero points as [groups, columns], and the group of each row."""
         columns, size = window.matrix.columns, window.number("group_size")
-        scales = widened(window, 1, str(window.matrix.encoding.options["scales"]))
-        scales = scales.reshape(-1, columns)
+        scales = widened(window, 1, window.text("scales")).reshape(-1, columns)
         stored = self.across(window.part(2).reshape(len(scales), -1))[:, :columns]
         zeros = (stored + np.uint8(window.number("zero_bias"))) & (1 << self.width) - 1
         groups = np.arange(window.start, window.stop) // size

@@ -1,6 +1,5 @@
 """Find the tensors that together hold one packed weight, and hand them to their layout."""
 
-import math
 import re
 import reprlib
 from bisect import bisect_left, bisect_right
@@ -96,30 +95,31 @@ def quantization_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     if isinstance(mlx, dict) and {"bits", "group_size"} <= mlx.keys() and "quant_method" not in mlx:
         return mlx
     for holder in (config, config.get("text_config")):
-        if isinstance(holder, dict) and isinstance(
-            found := holder.get("quantization_config"), dict
-        ):
+        found = holder.get("quantization_config") if isinstance(holder, dict) else None
+        if isinstance(found, dict):
             return found
     return {}
 
 
 def find_groups(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) -> Iterator[Group]:
+    """Each tensor of codes, with the tensors of its module that belong to it."""
     code_names = UNSUPPORTED_CODES.union(*(packing.codes for packing in PACKINGS))
     jobs = {name: job for packing in PACKINGS for name, job in packing.companions.items()}
-    modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
-    for name, tensor in tensors.items():
-        if match := LEAF.fullmatch(name):
-            modules[match[1] or ""][match[2]] = tensor
     names = sorted(tensors)
-    for module, members in modules.items():
-        packed = [leaf for leaf in members if is_packed(leaf, members[leaf], members, code_names)]
-        leaves = sorted(members) if packed else []
-        stems = {leaf: leaf.removesuffix("_blocks").removesuffix(TORCHAO_CODES) for leaf in packed}
+    for module, members in _by_module(tensors).items():
+        stems = {
+            leaf: leaf.removesuffix("_blocks").removesuffix(TORCHAO_CODES)
+            for leaf, tensor in members.items()
+            if is_packed(leaf, tensor, members, code_names)
+        }
+        if not stems:
+            continue
+        leaves = sorted(members)
         owned = {other for stem in stems.values() for other in _starting(leaves, f"{stem}_")}
         # Tensors outside any module have nothing but the file in common.
         strays = [n for n in leaves if module and n not in owned and _may_be_scale(members[n])]
-        for leaf in packed:
-            codes, stem = members[leaf], stems[leaf]
+        for leaf, stem in stems.items():
+            codes = members[leaf]
             if leaf in code_names or leaf == "compressed":
                 # A packed layer has no layers within it, so all under its name is its own.
                 inside = _starting(names, module) if module else members
@@ -137,6 +137,15 @@ def find_groups(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) 
             parts = _parts(codes, others, jobs)
             if config or not _is_only_cast(codes, parts):
                 yield Group(module + stem, codes, parts, config)
+
+
+def _by_module(tensors: Mapping[str, StoredTensor]) -> dict[str, dict[str, StoredTensor]]:
+    """For each module's prefix, its tensors by the rest of their names: their *leaves*."""
+    modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if match := LEAF.fullmatch(name):
+            modules[match[1] or ""][match[2]] = tensor
+    return modules
 
 
 def _is_only_cast(codes: StoredTensor, parts: Mapping[str, StoredTensor]) -> bool:
@@ -166,7 +175,7 @@ def _starting(ordered: list[str], prefix: str) -> list[str]:
 def _parts(
     codes: StoredTensor, others: Mapping[str, StoredTensor], jobs: Mapping[str, str]
 ) -> dict[str, StoredTensor]:
-    """By job. A tensor with no known job, or a second for one job, gets a key that none expects."""
+    """The companions by job. One whose job is unknown or taken gets a key with `UNKNOWN`."""
     parts: dict[str, StoredTensor] = {}
     for leaf, tensor in others.items():
         own = tensor.name.rpartition(".")[2]
@@ -177,6 +186,7 @@ def _parts(
 
 
 def is_packed(leaf: str, tensor: StoredTensor, members: Container[str], codes: set[str]) -> bool:
+    """Whether a tensor holds the codes of a quantized weight. `members` are its module's leaves."""
     if not tensor.span.length:
         return False
     if leaf == "weight" and "weight.absmax" in members:
@@ -213,9 +223,9 @@ def _is_registered(group: Group) -> bool:
 
 
 def unread_values(codes: StoredTensor) -> int:
-    """Exact where each element is a value; else as for four bits, the usual width."""
+    """How many weights the codes hold. Packed codes are taken to have four bits, as most do."""
     plain = codes.dtype in (*FLOATS, "I8")
-    return math.prod(codes.shape) if plain else 2 * codes.span.length
+    return codes.size if plain else 2 * codes.span.length
 
 
 async def read_descriptions(source: Source, groups: list[Group]) -> None:

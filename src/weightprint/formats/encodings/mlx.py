@@ -49,18 +49,18 @@ class AffineDecoder(ScaledDecoder):
 
     def noise(self, window: Window) -> Floats:
         """The scale is rounded after the codes are chosen, which at eight bits is not small."""
-        biases, scales = self.biases(window), FLOATS[str(window.matrix.encoding.options["scales"])]
+        biases, scales = self.biases(window), FLOATS[window.text("scales")]
         products = (window.values.reshape(*biases.shape[:2], -1) - biases).reshape(window.shape)
         noise: Floats = np.hypot(super().noise(window), row_norms(products) * scales.relative_noise)
         return noise
 
     def scaled_codes(self, window: Window) -> ScaledCodes | None:
         codes, biases = super().scaled_codes(window), self.biases(window)[..., 0]
-        scales = FLOATS[str(window.matrix.encoding.options["scales"])]
+        scales = FLOATS[window.text("scales")]
         return codes and codes._replace(biases=biases, relative_noise=float(scales.relative_noise))
 
     def biases(self, window: Window) -> Floats:
-        stored = widened(window, 2, str(window.matrix.encoding.options["scales"]))
+        stored = widened(window, 2, window.text("scales"))
         return stored.reshape(window.shape[0], -1, 1)
 
 

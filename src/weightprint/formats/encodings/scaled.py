@@ -34,6 +34,11 @@ TILE_ROWS, TILE_COLUMNS = 128, 4
 """A table of scales that is laid out for cuBLAS is padded to whole tiles of this size."""
 
 
+def scaled_kind(dtype: str) -> str:
+    """The encoding of one-byte codes of this dtype with scales: `FP8_E4M3` for `F8_E4M3`."""
+    return dtype.replace("F8", "FP8")
+
+
 def torch_grid(
     levels: Floats, scales: Floats, zeros: Floats | float, clipping: float
 ) -> RoundingGrid:
@@ -100,7 +105,7 @@ class ScaledDecoder(GridDecoder):
     def decode(self, window: Window) -> Floats:
         scales, zeros = self.tables(window)
         levels = self.stored_levels(window).reshape(*scales.shape[:2], -1)
-        if "rotation" in window.matrix.encoding.options:
+        if "rotation" in window.options:
             # A row has one scale, so the levels can be turned first: their sums are exact.
             levels = unrotated(levels, window.number("rotation"))
         return ((levels - zeros) * scales).reshape(window.shape)
@@ -108,7 +113,7 @@ class ScaledDecoder(GridDecoder):
     def stored_levels(self, window: Window) -> Floats:
         rows, columns = window.shape
         codes = window.part(0).reshape(rows, -1)
-        match window.matrix.encoding.options.get("codes"):
+        match window.options.get("codes"):
             case "bytes":  # A narrow integer in each.
                 return codes.view(np.int8).astype(np.float32)
             case "high-first":
@@ -119,7 +124,7 @@ class ScaledDecoder(GridDecoder):
 
     def bounds(self, window: Window) -> Bounds | None:
         """A rotation spreads each value's rounding over its whole run."""
-        return None if "rotation" in window.matrix.encoding.options else super().bounds(window)
+        return None if "rotation" in window.options else super().bounds(window)
 
     def grid(self, window: Window) -> RoundingGrid:
         return torch_grid(self.levels, *self.tables(window), self.clipping)
@@ -128,7 +133,7 @@ class ScaledDecoder(GridDecoder):
         return np.abs(self.tables(window)[0][..., 0]) * np.float32(self.gain)
 
     def scaled_codes(self, window: Window) -> ScaledCodes | None:
-        (rows, columns), options = window.shape, window.matrix.encoding.options
+        (rows, columns), options = window.shape, window.options
         scales, zeros, bands, run = self.band_tables(window)
         if options.keys() & {"rotation", "groups"} or (self.gain and columns % run):
             return None
@@ -147,7 +152,7 @@ class ScaledDecoder(GridDecoder):
 
     def tables(self, window: Window) -> tuple[Floats, Floats | float]:
         """The scale and the zero point of each run of each row."""
-        matrix, options = window.matrix, window.matrix.encoding.options
+        matrix, options = window.matrix, window.options
         scales, zeros, bands, run = self.band_tables(window)
         runs: NDArray[Any] | slice = slice(None)
         if "groups" in options:
@@ -160,7 +165,7 @@ class ScaledDecoder(GridDecoder):
 
     def band_tables(self, window: Window) -> tuple[Floats, Floats | None, Indices, int]:
         """The scales and any zero points as [bands, runs], each row's band, and a run's length."""
-        matrix, options = window.matrix, window.matrix.encoding.options
+        matrix, options = window.matrix, window.options
         if len(matrix.spans) == 1:
             bands = np.zeros(window.shape[0], np.intp)
             return np.ones((1, 1), np.float32), None, bands, matrix.columns
@@ -184,15 +189,14 @@ class ScaledDecoder(GridDecoder):
 
 
 def _extra(window: Window, name: str) -> NDArray[Any]:
-    options = window.matrix.encoding.options
-    named: list[str] = [each for each in ("zeros", "groups", "global") if each in options]
-    return window.part(2 + named.index(name), str(options[name]))
+    """One of the optional parts that follow the scales. Its option holds its dtype."""
+    named: list[str] = [each for each in ("zeros", "groups", "global") if each in window.options]
+    return window.part(2 + named.index(name), window.text(name))
 
 
 def _scales(window: Window) -> Floats:
     """In stored order. Scales of one byte are worked out once for each of the 256."""
-    options = window.matrix.encoding.options
-    dtype = str(options["scales"])
+    options, dtype = window.options, window.text("scales")
     is_bytes = dtype not in ("BF16", "F16") and DTYPES[dtype].itemsize == 1
     scales = BYTES.view(DTYPES[dtype]).astype(np.float32) if is_bytes else widened(window, 1, dtype)
     if (factor := options.get("factor", 1)) != 1:
@@ -246,7 +250,7 @@ def four_bit_floats(rows: NDArray[np.uint8]) -> Floats:
 
 
 SCALED: dict[str, Decoder] = {
-    **{dtype.replace("F8", "FP8"): Float8Decoder(dtype) for dtype in FLOAT8},
+    **{scaled_kind(dtype): Float8Decoder(dtype) for dtype in FLOAT8},
     "I8": ScaledDecoder(
         8,
         integers(-128, 127),

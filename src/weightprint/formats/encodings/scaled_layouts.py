@@ -10,7 +10,7 @@ from weightprint.formats.model import Encoding, Matrix, Span, StoredTensor
 from .base import DTYPES, ceil_div
 from .floats import FLOATS
 from .packing import Group, Packing, UndecodableError, block_length, require_fit
-from .scaled import FLOAT8, TILE_COLUMNS, TILE_ROWS
+from .scaled import FLOAT8, TILE_COLUMNS, TILE_ROWS, scaled_kind
 
 Options = dict[str, int | float | str]
 EXPONENTS = ("U8", "F8_E8M0")
@@ -20,7 +20,7 @@ EXPONENTS = ("U8", "F8_E8M0")
 def byte_matrices(group: Group) -> list[Matrix]:
     """FP8 or I8: one byte a value."""
     codes, shape = group.codes, group.codes.shape
-    kind = codes.dtype.replace("F8", "FP8")
+    kind = scaled_kind(codes.dtype)
     if not group.parts:
         if group.config:
             raise UndecodableError("its scale tensor is missing")
@@ -87,6 +87,13 @@ def scaled(
     stated: object = None,
     layout: Options | None = None,
 ) -> list[Matrix]:
+    """The matrices of a group of codes and scales.
+
+    Args:
+        factor: Multiplies every scale.
+        stated: The rows and columns of a block, if known. By default, those of the config.
+        layout: The options that describe the writer's own layout.
+    """
     scale, parts = group.parts["scale"], group.parts
     rows, columns = matrix_shape(shape)
     if group.input_first and scale.shape == (shape[0], columns):  # One for each output.
@@ -130,7 +137,7 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
 
 def table_shape(table: StoredTensor, weight: tuple[int, ...]) -> tuple[int, int]:
     """How many blocks a table has down and across each matrix of a weight."""
-    count, shape = math.prod(table.shape), table.shape
+    count, shape = table.size, table.shape
     require_fit(table, count > 0)
     if len(weight) == 3 and count > 1:
         require_fit(table, shape[0] == weight[0])
@@ -153,7 +160,7 @@ def split(
         return [Matrix(group.name, shape, rows, columns, encoding, spans)]
 
     def share(tensor: StoredTensor, index: int) -> Span:
-        if math.prod(tensor.shape) == 1 or tensor is group.parts.get("groups"):
+        if tensor.size == 1 or tensor is group.parts.get("groups"):
             return tensor.span
         length = tensor.span.length // shape[0]
         return Span(tensor.span.file, tensor.span.offset + index * length, length)

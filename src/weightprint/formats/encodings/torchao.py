@@ -11,7 +11,7 @@ from weightprint.formats.model import Matrix
 
 from .markers import TORCHAO_CODES, parse_marker, require_known
 from .packing import Group, Packing, UndecodableError, require_fit
-from .scaled import FLOAT8
+from .scaled import FLOAT8, scaled_kind
 from .scaled_layouts import micro_scaled, scaled
 
 CLASSES = ("Float8Tensor", "Int8Tensor", "IntxUnpackedToInt8Tensor", "MXTensor", "NVFP4Tensor")
@@ -36,7 +36,7 @@ def torchao_matrices(group: Group) -> list[Matrix]:
         group.expect("scale", optional=("multiplier",) * (kind == "NVFP4Tensor"))
         tiled = bool(attributes.get("is_swizzled_scales"))
         if kind == "MXTensor" and codes.dtype in FLOAT8:
-            return micro_scaled(group, codes.dtype.replace("F8", "FP8"), shape, tiled=tiled)
+            return micro_scaled(group, scaled_kind(codes.dtype), shape, tiled=tiled)
         is_four_bits = kind == "NVFP4Tensor" or "float4_e2m1" in str(attributes.get("elem_dtype"))
         require_fit(codes, is_four_bits and codes.dtype == "U8")
         name = "MX_FP4" if kind == "MXTensor" else "NV_FP4"
@@ -49,7 +49,7 @@ def torchao_matrices(group: Group) -> list[Matrix]:
     stated = block[-2:] if isinstance(block := attributes.get("block_size"), list) else None
     if narrow := re.search(r"'int([2-7])'", str(attributes.get("target_dtype"))):
         return scaled(group, f"INT{narrow[1]}", shape, stated=stated, layout={"codes": "bytes"})
-    return scaled(group, codes.dtype.replace("F8", "FP8"), shape, stated=stated)
+    return scaled(group, scaled_kind(codes.dtype), shape, stated=stated)
 
 
 TORCHAO_PACKING = Packing(

@@ -12,6 +12,22 @@ from weightprint.formats.roles import gguf_name, role_of
 from .base import DTYPES, Bounds, Decoder, Floats, Stride, Window, ceil_div
 
 EXP_ERROR = 2.0**-22  # exp in float32 is within 2 units in the last place
+OPTIONS = {"add", "transform", "column_tiles"}
+"""The options of an encoding that `undo` applies."""
+
+
+def is_transformed(matrix: Matrix) -> bool:
+    """Whether the stored values differ from the logical ones, or lie in other columns."""
+    return not OPTIONS.isdisjoint(matrix.encoding.options)
+
+
+def undo(matrix: Matrix, values: Floats) -> Floats:
+    """From rows as they are stored to their values before conversion."""
+    options = matrix.encoding.options
+    if options.get("transform") == "log-negated":
+        return log_negated(values)
+    values = untile_columns(matrix, values)
+    return values + np.float32(options["add"]) if "add" in options else values
 
 
 def logical_indices(row_order: tuple[int, ...]) -> NDArray[np.intp]:
@@ -25,10 +41,6 @@ def logical_indices(row_order: tuple[int, ...]) -> NDArray[np.intp]:
         logical = sum(map(len, runs)) + np.arange(outer * first * second * inner)
         runs.append(logical.reshape(outer, second, first, inner).swapaxes(1, 2).reshape(-1))
     return np.concatenate(runs)
-
-
-def decoder_for(matrix: Matrix, decoder: Decoder) -> Decoder:
-    return Straddling(decoder) if "block_values" in matrix.encoding.options else decoder
 
 
 @dataclass

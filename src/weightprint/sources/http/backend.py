@@ -153,7 +153,7 @@ class BulkTransport(httpx.AsyncBaseTransport):
         return httpx.Response(response.status, headers=response.headers, stream=body)
 
     def _take(self, origin: httpcore.Origin) -> httpcore.AsyncConnectionPool:
-        """The one that this origin used last. If none is idle, a new one or else the oldest."""
+        """The idle pool that this origin used last; else a new one, or at the limit the oldest."""
         for place in reversed(range(len(self._idle))):
             if self._idle[place][0] == origin:
                 return self._idle.pop(place)[1]

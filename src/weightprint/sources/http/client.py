@@ -64,9 +64,10 @@ class Pool:
         self.users = 0
 
     async def hold_off(self, host: Origin) -> None:
+        """Wait as long as the host has asked, also in answers that arrive meanwhile."""
         if (wait := self.quiet_until.get(host, 0) - time.monotonic()) > 0:
             await anyio.sleep(wait)
-            await self.hold_off(host)  # Another answer may have asked for longer meanwhile.
+            await self.hold_off(host)
 
 
 @asynccontextmanager
@@ -115,7 +116,7 @@ class Transport:
         *,
         leave_home: bool = True,
     ) -> AsyncIterator[httpx.Response]:
-        """One attempt, with its redirects. Raises `RetryableError` for whatever may pass.
+        """One attempt, with its redirects. Raises `RetryableError` if another may succeed.
 
         The body is left to the caller, who may wait `seconds` for each piece of it.
         """
@@ -189,7 +190,13 @@ def wait_asked(response: httpx.Response) -> float:
     return 0.0
 
 
+def bare_etag(header: str) -> str | None:
+    """An ETag without its quotes or its mark of a weak one. None if it is empty."""
+    return header.removeprefix("W/").strip('"') or None
+
+
 def answered(response: httpx.Response) -> str:
+    """The host, the status and any message of a response, fit for an error."""
     status = response.status_code
     said = f"{response.url.host} answered {status} {httpx.codes.get_reason_phrase(status)}".strip()
     return f'{said}: "{message}"' if (message := _error_message(response)) else said

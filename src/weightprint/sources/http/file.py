@@ -11,7 +11,7 @@ from weightprint.errors import SourceError
 from weightprint.sources.base import File
 from weightprint.sources.retries import RetryableError, retry
 
-from .client import Transport, answered, refusal
+from .client import Transport, answered, bare_etag, refusal
 
 # Opening asks for a range, since signed URLs refuse HEAD. Every parser starts with these bytes.
 PROBE_BYTES = 8
@@ -40,10 +40,8 @@ class _Version:
         headers = response.headers
         whole = response.status_code == 200 and "Content-Encoding" not in headers
         size = headers.get("Content-Length" if whole else "Content-Range", "").rpartition("/")[2]
-        etag = headers.get("ETag", "").removeprefix("W/").strip('"')
-        return cls(
-            int(size) if size.isdecimal() else None, etag or None, headers.get("Last-Modified")
-        )
+        etag = bare_etag(headers.get("ETag", ""))
+        return cls(int(size) if size.isdecimal() else None, etag, headers.get("Last-Modified"))
 
     def contradicts(self, other: "_Version") -> bool:
         if None not in (self.size, other.size) and self.size != other.size:
@@ -93,9 +91,8 @@ class HttpFile(File):
                 _check_range(response, 0)
                 head = bytearray(min(length, version.size or 0))
                 rest = _Remainder(0, memoryview(head))
-                with suppress(
-                    RetryableError, httpx.TransportError
-                ):  # A later read fetches what is missing.
+                # A later read fetches what is missing.
+                with suppress(RetryableError, httpx.TransportError):
                     await rest.receive(response)
                 return version, bytes(head[: rest.offset])
             content = bytearray()

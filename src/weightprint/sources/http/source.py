@@ -91,9 +91,8 @@ class WebSource(Source):
         self._files: dict[str, HttpFile] = {}
         self._refusals: dict[str, SourceError] = {}
         self._ignores_paths = False
-        self._secret = (authorization or "") + (
-            first_part(str(url)) if has_secret(str(url)) else ""
-        )
+        signed_url = first_part(str(url)) if has_secret(str(url)) else ""
+        self._secret = (authorization or "") + signed_url
         path, _ = split_parameters(url.raw_path.partition(b"?")[0].decode())
         *folders, file = map(unquote, path.split("/"))
         self.selected = file or None
@@ -103,7 +102,7 @@ class WebSource(Source):
         self.default_name += query_suffix(self.location)
 
     async def is_folder_without_slash(self) -> bool:
-        """Or is it a download link? Only the server knows."""
+        """Ask the server whether a URL without a file's ending is a folder or a download link."""
         if not self.selected or names_a_file(self.selected):
             return False
         try:
@@ -154,7 +153,7 @@ class WebSource(Source):
                 self._refusals[name] = error
                 raise
             if file.identity and is_download_link(file.location):
-                # The first release kept its readings of every query under the bare URL.
+                # Older stores hold results under the bare URL that were read with any query.
                 file.identity += "-no-query"
             file.identity = identity_under(self._secret, file.identity, file.strong_etag)
             self._files[name] = file

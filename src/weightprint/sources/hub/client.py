@@ -19,7 +19,7 @@ from weightprint.errors import (
 )
 from weightprint.settings import Settings
 from weightprint.sources.credentials import Credentials
-from weightprint.sources.http.client import Transport, answered, refusal, shared_pool
+from weightprint.sources.http.client import Transport, answered, bare_etag, refusal, shared_pool
 from weightprint.sources.http.file import HttpFile
 from weightprint.sources.http.source import parse_url
 from weightprint.sources.retries import LONGEST_WAIT, RetryableError, RetryPolicy, retry
@@ -118,7 +118,7 @@ class HubClient:
         target = head.next_request.url if head.next_request else head.url
         return Resolved(
             HubFile(self._transport, location, url, target),
-            etag.removeprefix("W/").strip('"') or None,
+            bare_etag(etag),
             int(size) if size.isdecimal() else None,
         )
 

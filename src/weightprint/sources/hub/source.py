@@ -53,9 +53,8 @@ class HubSource(Source):
         self.aliases = tuple({first_part(str(asked))} - {self.location})
         # The cache knows a repository by the id under which it was downloaded.
         self.pinned = str(replace(asked, revision=found.revision))
-        self.default_name = hub_name(
-            f"{asked.repository}/{self._folder}".rstrip("/"), self.selected
-        ) + (f"@{asked.revision}" if asked.revision != "main" else "")
+        name = hub_name(f"{asked.repository}/{self._folder}".rstrip("/"), self.selected)
+        self.default_name = name if asked.revision == "main" else f"{name}@{asked.revision}"
 
     async def listing(self) -> list[str]:
         """Every file of the repository."""
@@ -153,5 +152,6 @@ def _tell_offline(location: str, commit: str) -> None:
     log.warning(
         "HF_HUB_OFFLINE is set, so %s is read from the cache, at commit %s. "
         "Files that were never downloaded, such as its card, are not seen.",
-        *(location, commit[:7]),
+        location,
+        commit[:7],
     )

@@ -20,7 +20,7 @@ from .wire import Wire
 FLOATS = {1: "F32", 10: "F16", 11: "F64", 16: "BF16"}
 BUFFERS = {6: "I32", 7: "I64", 9: "BOOL", 12: "U32", 13: "U64"}
 """By `TensorProto.DataType`. Every other type but text holds quantized codes."""
-STRING = 8
+INT64, STRING, BOOL = 7, 8, 9
 
 _GENERATED_NAME = re.compile(r"onnx::.*|(.*/)?(val|_v|_val|t|permute|transpose|Constant\w*)?_?\d*")
 _QUANTIZED_OPERATOR = re.compile(r"[Qq]uant|Integer|QLinear|NBits|Bnb4|FpQ4|^Q(Gemm|Attention|MoE)")
@@ -42,10 +42,11 @@ async def read_initializers(file: File, name: str) -> Header:
     tensors = [
         tensor
         for tensor in graph.tensors
-        if not tensor.is_constant or (tensor.size > 1 and tensor.data_type not in (7, 9))
+        if not tensor.is_constant or (tensor.size > 1 and tensor.data_type not in (INT64, BOOL))
     ]
     taken, uses = {tensor.name for tensor in tensors}, Counter[str]()
     stored, skipped = list[StoredTensor](), []
+    # How many tensors of each name are left, once the quantized groups have taken theirs.
     counts = Counter(tensor.name for tensor in tensors)
     named = {tensor.name: tensor for tensor in tensors if counts[tensor.name] == 1}
     for stem in [key.removesuffix("_quantized") for key in named if key.endswith("_quantized")]:
@@ -92,7 +93,7 @@ def _merged_copies(
 
 
 def _is_scale(tensor: Tensor, readers: Readers, names: Container[str]) -> bool:
-    """By its use as well as its name, which a weight such as `norm.scale` has too."""
+    """Whether it is a scale or a zero point. The name is not enough: `norm.scale` is a weight."""
     stem, is_named = _QUANTIZATION_PARAMETER.subn("", tensor.name)
     return bool(is_named) and (f"{stem}_quantized" in names or _feeds_quantized(tensor, readers))
 

@@ -90,10 +90,8 @@ class Wire:
         if at < self._start or at + length > end:
             ahead = 2 * len(self._window) if self._start <= at <= end else 0
             length = max(length, SMALLEST_READ, min(ahead, LARGEST_READ))
-            self._start, self._window = (
-                at,
-                await self.file.read(at, min(length, self.file.size - at)),
-            )
+            self._window = await self.file.read(at, min(length, self.file.size - at))
+            self._start = at
 
     def _varint(self, at: int, end: int) -> tuple[int, int]:
         value = 0

@@ -41,21 +41,11 @@ class PyTorch(Container):
         choice = state_dict.choose_weights(file.location, found)
         views = {key: one for key, one in choice.weights.items() if isinstance(one, tensors.View)}
         offsets = await opened.offsets(dict.fromkeys(view.storage for view in views.values()))
-        stored = tuple(
+        stored = (
             view.stored(file.location, key, Span(name, offsets[view.storage], view.storage.length))
             for key, view in views.items()
         )
-        unread = [
-            one.skipped(key)
-            for key, one in choice.weights.items()
-            if isinstance(one, tensors.Unread)
-        ]
-        return Header(
-            stored,
-            skipped=(*choice.skipped, *unread),
-            warnings=tuple(choice.warnings),
-            code=opened.pickle.code,
-        )
+        return choice.header(stored, opened.pickle.code)
 
     async def read_weights(self, source: Source, tensors: Tensors, config: Config) -> Weights:
         tensors = {name: _in_logical_rows(tensor) for name, tensor in tensors.items()}

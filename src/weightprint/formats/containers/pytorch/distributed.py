@@ -3,7 +3,7 @@
 import math
 import posixpath
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,15 @@ class _Chunked:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+class _Chunk(NamedTuple):
+    """One rank's box of a tensor, and the archive that holds it."""
+
+    name: str
+    start: Counts
+    shape: Counts
+    span: Span
 
 
 class _Part(File):
@@ -77,35 +86,24 @@ async def read_metadata(source: Source, file: File, name: str) -> Header:
     choice = choose_weights(location, _entries(location, fields))
     places = _places(location, name, fields)
     chunked = {key: one for key, one in choice.weights.items() if isinstance(one, _Chunked)}
-    wanted: list[tuple[str, Counts, Counts, Span]] = []
+    wanted: list[_Chunk] = []
     for key, tensor in chunked.items():
         for start, shape in _chunks(location, tensor):
             if (tensor.key, start) not in places:
                 raise _malformed(location, f"no file holds a chunk of {quoted(key)}")
-            wanted.append((key, start, shape, places[tensor.key, start]))
-    files = await map_at_once(
-        lambda rank: _open(source, rank), sorted({span.file for *_, span in wanted}), READS_AT_ONCE
-    )
-    opened = dict(files)
+            wanted.append(_Chunk(key, start, shape, places[tensor.key, start]))
+    ranks = sorted({chunk.span.file for chunk in wanted})
+    files = dict(await map_at_once(lambda rank: _open(source, rank), ranks, READS_AT_ONCE))
     pieces = await map_at_once(
-        lambda job: _read_chunk(opened[job[3].file], job[0], job[2], job[3]), wanted, READS_AT_ONCE
+        lambda chunk: _read_chunk(files[chunk.span.file], chunk), wanted, READS_AT_ONCE
     )
     found: dict[str, list[tuple[Counts, StoredTensor]]] = {}
-    for (key, start, *_), piece in zip(wanted, pieces, strict=True):
-        found.setdefault(key, []).append((start, piece))
-    tensors = tuple(_joined(location, chunked[key].shape, parts) for key, parts in found.items())
-    unread = [one.skipped(key) for key, one in choice.weights.items() if isinstance(one, Unread)]
+    for chunk, piece in zip(wanted, pieces, strict=True):
+        found.setdefault(chunk.name, []).append((chunk.start, piece))
+    tensors = [_joined(location, chunked[key].shape, parts) for key, parts in found.items()]
     empty = Span(name, 0, 0)
-    tensors += tuple(
-        StoredTensor(k, "F32", t.shape, empty) for k, t in chunked.items() if not t.size
-    )
-    return Header(
-        tensors,
-        skipped=(*choice.skipped, *unread),
-        warnings=tuple(choice.warnings),
-        files=tuple(opened),
-        code=pickle.code,
-    )
+    tensors += [StoredTensor(k, "F32", t.shape, empty) for k, t in chunked.items() if not t.size]
+    return choice.header(tensors, pickle.code, files)
 
 
 def _malformed(location: str, cause: str) -> FormatError:
@@ -113,7 +111,7 @@ def _malformed(location: str, cause: str) -> FormatError:
 
 
 def _fields(location: str, value: object) -> dict[Any, Any]:
-    """Of a pickled dataclass, or of a dict."""
+    """The fields of a pickled dataclass, or the items of a dict."""
     fields = value.state if isinstance(value, Placeholder) else value
     if not isinstance(fields, dict):
         raise _malformed(location, "a record is missing")
@@ -142,8 +140,7 @@ def _entries(location: str, fields: dict[Any, Any]) -> dict[Path, _Chunked | Unr
 
 def _path(key: str, stated: object) -> Path:
     """The keys that were joined to make `key`."""
-    is_short = isinstance(stated, tuple) and len(stated) <= limits.MAX_NESTING
-    parts = stated if isinstance(stated, tuple) and is_short else ()
+    parts = stated if isinstance(stated, tuple) and len(stated) <= limits.MAX_NESTING else ()
     path = tuple(str(part) for part in parts if isinstance(part, str | int))
     return path if path and sum(map(len, path)) <= len(key) and ".".join(path) == key else (key,)
 
@@ -207,7 +204,8 @@ async def _open(source: Source, name: str) -> tuple[str, File]:
         ) from None
 
 
-async def _read_chunk(file: File, name: str, shape: Counts, span: Span) -> StoredTensor:
+async def _read_chunk(file: File, chunk: _Chunk) -> StoredTensor:
+    name, _, shape, span = chunk
     if span.offset + span.length > file.size:
         raise truncated(file, "the checkpoint's .metadata promises", span.offset + span.length)
     part = _Part(file, span)

@@ -122,10 +122,10 @@ async def open_legacy(file: File) -> Saved:
         length = storages[key].length if key in storages else 0
         places[key] = end + COUNT_BYTES, length
         end += COUNT_BYTES + length
-    if end != file.size:
-        raise (
-            truncated(file, "its pickle promises", end) if end > file.size else trailing(file, end)
-        )
+    if end > file.size:
+        raise truncated(file, "its pickle promises", end)
+    if end < file.size:
+        raise trailing(file, end)
     return _Legacy(pickle, file.location, places)
 
 

@@ -2,14 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from weightprint.errors import FormatError, first_few
 from weightprint.formats import limits
 from weightprint.formats.limits import check_limit, quoted
-from weightprint.formats.model import Skipped
+from weightprint.formats.model import Header, Skipped, StoredTensor
 
 from .pickles import Placeholder, contents
 from .tensors import Unread, View, is_tensor, tensor_of
@@ -25,6 +25,8 @@ _TRAINING_KEY = re.compile(
     r"|callbacks|loops|amp|dataloader|train_state"
 )
 _OPTIMIZER_SLOTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg")
+_TRAINING_STATE = "training state"
+_MODULE_PARTS = {"_parameters", "_buffers", "_modules"}
 _LONGEST_KEY = 4096
 _ATTRIBUTES = "(attributes)"
 """Begins the path of a tensor that a module holds outside its state dict."""
@@ -45,9 +47,24 @@ T = TypeVar("T", bound=Sized)
 
 @dataclass(frozen=True, slots=True)
 class Choice(Generic[T]):
+    """The tensors of a pickle that are weights, by name, and what was left out."""
+
     weights: dict[str, T]
     skipped: list[Skipped]
     warnings: list[str]
+
+    def header(
+        self, tensors: Iterable[StoredTensor], code: frozenset[str], files: Iterable[str] = ()
+    ) -> Header:
+        """`tensors` are the weights that can be read. The others are listed as skipped."""
+        unread = [one.skipped(key) for key, one in self.weights.items() if isinstance(one, Unread)]
+        return Header(
+            tuple(tensors),
+            skipped=(*self.skipped, *unread),
+            warnings=tuple(self.warnings),
+            files=tuple(files),
+            code=code,
+        )
 
 
 def find_tensors(location: str, root: object) -> dict[Path, View | Unread]:
@@ -117,7 +134,7 @@ def _holders(root: object) -> set[int]:
 
 
 def _items(value: object) -> Iterator[tuple[object, Any]]:
-    """Of a list, a dict or one of their subclasses."""
+    """The keys or positions, and the values, of a list, a dict or one of their subclasses."""
     if isinstance(value, dict):
         yield from value.items()
     elif isinstance(value, list | tuple):
@@ -135,13 +152,14 @@ def _is_ordered_dict(value: Placeholder) -> bool:
 
 
 def _children(value: object) -> Iterator[tuple[object, Any, str]]:
+    """The key of each child, the child, and how it is held: see `find_tensors`."""
     yield from ((key, child, "key") for key, child in _items(value))
     if not isinstance(value, Placeholder):
         return
     if _is_ordered_dict(value) and all(isinstance(arg, list) for arg in value.args[:1]):
         return
     state = value.state
-    if not isinstance(state, dict) or not {"_parameters", "_buffers", "_modules"} <= state.keys():
+    if not isinstance(state, dict) or not state.keys() >= _MODULE_PARTS:
         yield from ((key, child, value.name) for key, child in enumerate(value.args))
         if isinstance(state, dict):
             # A dict with attribute access may keep each of its items as an attribute too.
@@ -159,7 +177,7 @@ def _children(value: object) -> Iterator[tuple[object, Any, str]]:
         left_out.add(key if isinstance(key, str) else None)
         yield None, None, "key"  # so that it counts as a step
     for attribute, held in state.items():
-        if attribute in ("_parameters", "_buffers", "_modules"):
+        if attribute in _MODULE_PARTS:
             for key, child in _items(held):
                 is_saved = not isinstance(key, str) or key not in left_out
                 yield key, child, "module" if is_saved else _ATTRIBUTES
@@ -180,35 +198,16 @@ def choose_weights(location: str, tensors: Mapping[Path, T]) -> Choice[T]:
     left: dict[str, str] = {}
     for path, tensor in tensors.items():
         if _ATTRIBUTES in path[:1] and not isinstance(tensor, Unread):
-            left[".".join(key for key in path if key != _ATTRIBUTES)] = (
-                "attributes outside the state dict"
-            )
+            left[_dotted(path)] = "attributes outside the state dict"
             del kept[path]
         elif tensor is _OPTIMIZER:
-            left[".".join(key for key in path if key != _ATTRIBUTES)] = "training state"
+            left[_dotted(path)] = _TRAINING_STATE
             del kept[path]
-    root: Path = ()
-    while True:
-        depth = len(root)
-        inside = [path for path in kept if path[:depth] == root and len(path) > depth]
-        branches = {path[depth] for path in inside if len(path) > depth + 1}
-        optimizers = {path[depth] for path in inside if _is_slot(path[depth:])}
-        key = next((key for key in WEIGHT_KEYS if key in branches - optimizers), None)
-        for path in inside:
-            name, is_loose = path[depth], len(path) == depth + 1
-            is_state = name in optimizers or ("." not in name and _TRAINING_KEY.fullmatch(name))
-            is_metric = is_loose and _is_plain_number(kept[path])
-            if (key or not is_loose) and (is_state or is_metric):
-                left[".".join(path[: depth + 1])] = "training state"
-                del kept[path]
-        if key is None:
-            break
-        root += (key,)
+    root = _descend_to_model(kept, left)
     weights: dict[str, T] = {}
     for path, tensor in kept.items():
         own = path[len(root) :] if path[: len(root)] == root else path
-        name = ".".join(key for key in own if key != _ATTRIBUTES) or "tensor"
-        if weights.setdefault(name, tensor) is not tensor:
+        if weights.setdefault(_dotted(own) or "tensor", tensor) is not tensor:
             raise _same_name(location, own)
     if left and not weights:
         raise FormatError(
@@ -222,8 +221,33 @@ def choose_weights(location: str, tensors: Mapping[Path, T]) -> Choice[T]:
     return Choice(weights, skipped, warnings)
 
 
+def _dotted(path: Path) -> str:
+    return ".".join(key for key in path if key != _ATTRIBUTES)
+
+
+def _descend_to_model(kept: dict[Path, T], left: dict[str, str]) -> Path:
+    """The keys that lead to the model. Training state on the way moves from `kept` to `left`."""
+    root: Path = ()
+    while True:
+        depth = len(root)
+        inside = [path for path in kept if path[:depth] == root and len(path) > depth]
+        branches = {path[depth] for path in inside if len(path) > depth + 1}
+        optimizers = {path[depth] for path in inside if _is_slot(path[depth:])}
+        key = next((key for key in WEIGHT_KEYS if key in branches - optimizers), None)
+        for path in inside:
+            name, is_loose = path[depth], len(path) == depth + 1
+            is_state = name in optimizers or ("." not in name and _TRAINING_KEY.fullmatch(name))
+            is_metric = is_loose and _is_plain_number(kept[path])
+            if (key or not is_loose) and (is_state or is_metric):
+                left[".".join(path[: depth + 1])] = _TRAINING_STATE
+                del kept[path]
+        if key is None:
+            return root
+        root += (key,)
+
+
 def _is_plain_number(tensor: Sized) -> bool:
-    """Such as a loss. A parameter, such as a learned temperature, is a weight however small."""
+    """Whether it is a lone number, such as a loss. A parameter is a weight however small."""
     return tensor.size <= 1 and not (isinstance(tensor, View) and tensor.is_parameter)
 
 
