@@ -20,6 +20,7 @@ from weightprint.fingerprint.kernel.schedule import schedule_range
 from weightprint.fingerprint.kernel.simd import has_feature
 from weightprint.formats import encodings
 from weightprint.formats.encodings.codes import ScaledCodes
+from weightprint.formats.encodings.rows import read_buffers
 from weightprint.formats.model import Encoding
 
 SCHEMES = packing.SCHEMES | {
@@ -80,6 +81,20 @@ def test_the_kernel_gives_what_the_decoder_gives(tmp_path, monkeypatch, scheme):
     found, expected, taken = both_ways(tmp_path, checkpoint(tmp_path, scheme), monkeypatch)
     assert_same(found, expected)
     assert not taken if scheme in LEFT_TO_NUMPY else set(taken) == {True}
+
+
+def test_act_order_tables_are_widened_once_for_all_the_blocks_of_a_matrix(tmp_path):
+    matrix, memo = checkpoint(tmp_path, "gptq-reordered"), {}
+
+    def codes_from(start):
+        buffers = with_source(
+            tmp_path, lambda source: read_buffers(source, matrix, start, start + 64)
+        )
+        return encodings.scaled_codes(matrix, start, start + 64, buffers, memo)
+
+    first, second = codes_from(0), codes_from(64)
+    assert first.scales is second.scales
+    assert first.bands.tolist() != second.bands.tolist()
 
 
 @pytest.mark.parametrize("features", ["", "+avx2"])

@@ -35,7 +35,7 @@ class Assembler:
 
     def add(self, piece: Decoded | Projected) -> None:
         """Raises `FormatError` at the first NaN or Inf, unless they are allowed."""
-        matrix, start, stop, _ = piece.block
+        matrix, start, stop, *_ = piece.block
         if piece.nonfinite and not self._allow_nonfinite:
             raise _refusal(matrix, piece.nonfinite)
         if start == 0:

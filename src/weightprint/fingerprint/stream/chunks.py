@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from weightprint.fingerprint.kernel.alignment import ALIGNMENT
 from weightprint.fingerprint.projection import BINS, BLOCK_ROWS, BLOCK_VALUES
 from weightprint.formats import encodings
+from weightprint.formats.encodings.codes import Memo
 from weightprint.formats.model import Matrix, Span
 
 JOINED_GAP = 1 << 20
@@ -31,6 +32,8 @@ class Block(NamedTuple):
     stop: int
     order: NDArray[np.intp] | None
     """The logical order of the whole matrix, if it was reordered."""
+    memo: Memo
+    """Shared by the blocks of the matrix, and freed with the last of them."""
 
     @property
     def stored_bytes(self) -> int:
@@ -79,9 +82,9 @@ def cut(matrix: Matrix) -> Iterator[Block]:
     """Cut by the shape alone, so that every copy of a matrix is summed in the same order."""
     rows = min(max(BLOCK_VALUES // matrix.columns, 1), BLOCK_ROWS)
     rows = rows - rows % HEAD_ROWS if rows > HEAD_ROWS else 1 << rows.bit_length() - 1
-    order = encodings.logical_order(matrix)
+    order, memo = encodings.logical_order(matrix), Memo()
     for start in range(0, matrix.rows, rows):
-        yield Block(matrix, start, min(start + rows, matrix.rows), order)
+        yield Block(matrix, start, min(start + rows, matrix.rows), order, memo)
 
 
 def plan_chunks(

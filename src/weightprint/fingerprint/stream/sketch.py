@@ -96,9 +96,9 @@ def _sketch_stored(block: Block, buffers: BlockBytes, schedule: Schedule) -> Pro
 
 
 def _sketch_codes(block: Block, buffers: BlockBytes, schedule: Schedule) -> Projected | None:
-    matrix, start, stop, _ = block
+    matrix, start, stop, _, memo = block
     by_column = _has_column_noise(matrix)
-    codes = encodings.scaled_codes(matrix, start, stop, buffers)
+    codes = encodings.scaled_codes(matrix, start, stop, buffers, memo)
     if not codes or (by_column and not codes.gain):
         return None
     if not (sums := kernel.project_codes(codes, matrix.columns, schedule)):
@@ -111,7 +111,7 @@ def _sketch_codes(block: Block, buffers: BlockBytes, schedule: Schedule) -> Proj
 
 
 def _sketch_decoded(decoded: Decoded, buffers: BlockBytes, schedule: Schedule) -> Projected:
-    (matrix, start, stop, _), noise, variances = decoded.block, decoded.noise, None
+    (matrix, start, stop, *_), noise, variances = decoded.block, decoded.noise, None
     sums = _project_decoded(decoded, schedule)
     if noise is not None and _has_column_noise(matrix):
         steps = encodings.rounding_steps(matrix, start, stop, buffers, decoded.values)
@@ -130,7 +130,7 @@ def _schedule(block: Block) -> Schedule:
 
 
 def _decode(block: Block, buffers: BlockBytes, schedule: Schedule) -> Decoded:
-    matrix, start, stop, order = block
+    matrix, start, stop, order, _ = block
     exact: NDArray[np.floating]
     exact = values = encodings.decode(matrix, start, stop, buffers)
     noise = None

@@ -14,7 +14,7 @@ from weightprint.formats.model import Matrix, Span
 
 from .base import Bounds, Buffer, Decoder, Floats, Window, row_norms
 from .bitsandbytes import FOUR_BIT, FOUR_BIT_PACKING
-from .codes import ScaledCodes
+from .codes import Memo, ScaledCodes
 from .comfy import COMFY_PACKING
 from .floats import FLOATS, PLUS_ONE
 from .ggml import BLOCK_TYPES
@@ -69,12 +69,13 @@ def decode(matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer]) -> 
 
 
 def scaled_codes(
-    matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer]
+    matrix: Matrix, start: int, stop: int, buffers: Sequence[Buffer], memo: Memo | None = None
 ) -> ScaledCodes | None:
     """Stored rows, still packed, if their decoder can describe them so."""
     if transforms.is_transformed(matrix):
         return None
     window = open_window(matrix, start, stop, buffers)
+    window.memo = memo
     with np.errstate(all="ignore"):
         return window.decoder.scaled_codes(window)
 

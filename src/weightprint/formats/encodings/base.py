@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from weightprint.formats.model import Matrix, Span
 
-from .codes import ScaledCodes
+from .codes import Memo, ScaledCodes
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
@@ -74,6 +74,8 @@ class Window:
     stop: int
     buffers: Sequence[Buffer]
     decoded: Floats | None = None
+    memo: Memo | None = None
+    """Shared by the windows of one matrix, where the caller reads many."""
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from weightprint.formats.model import Encoding, Matrix
 
 from .base import Decoder, Floats, Indices, Stride, Window, ceil_div
-from .codes import Order, ScaledCodes
+from .codes import Memo, Order, ScaledCodes, once
 from .floats import FLOATS, widened
 from .packing import Group, Packing, UndecodableError, block_length, require_fit
 from .rounding import GridDecoder, RoundingGrid, integers, unpack, unpack_down
@@ -74,9 +74,8 @@ class GptqDecoder(GridDecoder):
             return None
         scales, zeros, groups = self.group_tables(window)
         data = window.part(0).reshape(ceil_div(len(groups), self.rows_per_unit), -1)
-        return ScaledCodes(
-            data, self.width, self.levels, scales, groups, 1, zeros, order=self.order, gain=1
-        )
+        codes = ScaledCodes(data, self.width, self.levels, scales, groups, run=1, zeros=zeros)
+        return codes._replace(order=self.order, gain=1, memo=_table_memo(window))
 
     def tables(self, window: Window) -> tuple[Floats, Floats]:
         """The scale and the zero point of each value."""
@@ -85,16 +84,25 @@ class GptqDecoder(GridDecoder):
 
     def group_tables(self, window: Window) -> tuple[Floats, Floats, Indices]:
         """The scales and the zero points as [groups, columns], and the group of each row."""
-        columns, size = window.matrix.columns, window.number("group_size")
-        scales = widened(window, 1, window.text("scales")).reshape(-1, columns)
-        stored = self.across(window.part(2).reshape(len(scales), -1))[:, :columns]
-        zeros = (stored + np.uint8(window.number("zero_bias"))) & (1 << self.width) - 1
-        groups = np.arange(window.start, window.stop) // size
+        scales, zeros = once(_table_memo(window), GptqDecoder.widened_tables, self, window)
+        groups = np.arange(window.start, window.stop) // window.number("group_size")
         first = 0 if window.number("reordered") else groups[0]
         if len(window.buffers) > 3:
             groups = window.part(3, "I32")
         groups = checked_groups(window, groups - first, len(scales))
-        return scales, zeros.astype(np.float32), groups.astype(np.intp)
+        return scales, zeros, groups.astype(np.intp)
+
+    def widened_tables(self, window: Window) -> tuple[Floats, Floats]:
+        columns = window.matrix.columns
+        scales = widened(window, 1, window.text("scales")).reshape(-1, columns)
+        stored = self.across(window.part(2).reshape(len(scales), -1))[:, :columns]
+        zeros = (stored + np.uint8(window.number("zero_bias"))) & (1 << self.width) - 1
+        return scales, zeros.astype(np.float32)
+
+
+def _table_memo(window: Window) -> Memo | None:
+    """With reordered inputs (act-order), every window has the whole of both tables."""
+    return window.memo if window.number("reordered") else None
 
 
 class AwqDecoder(GptqDecoder):
