@@ -14,7 +14,7 @@ from weightprint.base17.bgz7 import Record, read_records, read_rows
 from weightprint.errors import UsageError
 from weightprint.formats.roles import role_of
 from weightprint.lineage import thresholds as th
-from weightprint.lineage.diff.shifts import RowCount, tally
+from weightprint.lineage.diff.shifts import RowCount, sums_by_rows, tally
 from weightprint.lineage.evidence import Matches
 from weightprint.lineage.rules import judge_kinship
 from weightprint.results import Pair, TensorChange, Verdict
@@ -44,7 +44,9 @@ class _RecordPair:
     a: Record
     b: Record
     distance: float = 0.0
+    """The L1 distance."""
     size: float = 0.0
+    """The L1 norm of `a`."""
     rows_changed: int = 0
     product: float = 0.0
     squared_norm_a: float = 0.0
@@ -52,6 +54,7 @@ class _RecordPair:
     agreement: float = 0.0
     variance: float = 0.0
     filled_a: int = 0
+    """How many bins have a sign, and so take part in the sign test."""
     filled_b: int = 0
 
     def add(self, a: Rows, b: Rows) -> None:
@@ -71,7 +74,9 @@ class _RecordPair:
 
     @property
     def drift(self) -> float | None:
-        return self.distance / self.size if self.size else None if self.distance else 0.0
+        if not self.size:
+            return None if self.distance else 0.0
+        return self.distance / self.size
 
     @property
     def z(self) -> float:
@@ -181,8 +186,8 @@ async def _count_shifted(files: Sequence[File], match: _RecordPair, threshold: f
         distances = np.abs(right - left).sum(axis=1)
         shifted += int(np.count_nonzero(distances > threshold * match.size / match.a.rows))
     role, rows = role_of(match.b.name), match.b.rows
-    pooled = (0.0, 0.0) if match.drift is None else (match.drift**2 * rows, rows)
-    return RowCount(role.stack, role.layer, role.projection, rows, shifted, *pooled)
+    sums = sums_by_rows(match.drift, rows)
+    return RowCount(role.stack, role.layer, role.projection, rows, shifted, *sums)
 
 
 def _judge(matches: Sequence[_RecordPair], coverage: tuple[float, float]) -> tuple[Verdict, str]:

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Iterator
 from weightprint.lineage.tree.ancestry import Ancestry
 from weightprint.results import Basis, Claim, Descendant, PossibleDescendant
 
+WEAKEST_FIRST: tuple[Basis, ...] = ("declared", "measured", "both")
+
 
 def descendants(found: Ancestry, model: str) -> Iterator[Descendant]:
     for name in found.names:
         if name != model and (path := found.paths(name).get(found.original(model))):
-            bases = {edge.basis for edge in path}
-            basis: Basis = (
-                "declared" if "declared" in bases else "measured" if "measured" in bases else "both"
-            )
+            basis = min((edge.basis for edge in path), key=WEAKEST_FIRST.index)
             yield Descendant(name=name, basis=basis)
 
 

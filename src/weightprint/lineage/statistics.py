@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, TypeVarTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,6 +17,7 @@ from weightprint.lineage import thresholds as th
 Doubles = NDArray[np.float64]
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 class Agreement(NamedTuple):
@@ -35,17 +36,21 @@ def is_testable(tensor: Shaped) -> bool:
     return tensor.rows >= th.MIN_LINES and tensor.columns >= th.MIN_LINES
 
 
-def once_per_model(work: Callable[[Fingerprint], T]) -> Callable[[Fingerprint], T]:
-    """Keep the answer for as long as the model is in use. It must not refer to the model."""
-    answers: WeakKeyDictionary[Fingerprint, T] = WeakKeyDictionary()
+def once_per_model(work: Callable[[Fingerprint, *Args], T]) -> Callable[[Fingerprint, *Args], T]:
+    """Cache a function's results until its first argument, a model, is garbage-collected.
+
+    A result must not refer to the model, or neither is ever freed.
+    """
+    caches: WeakKeyDictionary[Fingerprint, dict[tuple[*Args], T]] = WeakKeyDictionary()
 
     @wraps(work)
-    def answer(model: Fingerprint) -> T:
-        if model not in answers:
-            answers[model] = work(model)
-        return answers[model]
+    def cached(model: Fingerprint, *args: *Args) -> T:
+        results = caches.setdefault(model, {})
+        if args not in results:
+            results[args] = work(model, *args)
+        return results[args]
 
-    return answer
+    return cached
 
 
 @once_per_model
@@ -99,22 +104,14 @@ def _agreement(a: Floats, b: Floats) -> Agreement:
     return Agreement(cosine, cosine * math.sqrt(bins / chance))
 
 
-def is_learned(model: Fingerprint, tensor: TensorSummary) -> bool:
-    """Whether strangers could not both hold this matrix by computing it."""
-    known = _learned(model)
-    if tensor.name not in known:
-        known[tensor.name] = _is_learned(model, tensor)
-    return known[tensor.name]
-
-
 @once_per_model
-def _learned(model: Fingerprint) -> dict[str, bool]:
-    """A new model is asked about the same few matrices for each of its relatives."""
-    return {}
+def is_learned(model: Fingerprint, name: str) -> bool:
+    """Whether a matrix holds learned values, and is no table that any model could compute.
 
-
-def _is_learned(model: Fingerprint, tensor: TensorSummary) -> bool:
-    cells = standardized(rows := model.rows(tensor.name))
+    Such tables are constant, of low rank, one-hot, flat (sines, Hadamard) or smooth (masks).
+    """
+    tensor, rows = model.tensors[name], model.rows(name)
+    cells = standardized(rows)
     if _agreement(cells, cells).z < th.MATCH_Z:
         return False
     # One spike a row has a kurtosis of the row's length. Outliers can too, but leave no bin empty.
@@ -126,7 +123,7 @@ def _is_learned(model: Fingerprint, tensor: TensorSummary) -> bool:
     flat = tensor.kurtosis < th.FLAT_KURTOSIS and low > th.EVEN * high
     if sparse or flat or _is_smooth(cells):
         return False
-    return not _is_smooth(standardized(model.columns(tensor.name)))
+    return not _is_smooth(standardized(model.columns(name)))
 
 
 def _is_smooth(cells: Floats) -> bool:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weightprint.fingerprint.model import Fingerprint
+from weightprint.fingerprint.model import Axis, Fingerprint
 from weightprint.formats.encodings.base import Indices
 from weightprint.formats.roles import role_of
-from weightprint.lineage.match.links import ACROSS, Axis
+from weightprint.lineage.match.links import ACROSS
 
 INTERLEAVED = "query_key_value"
 """NeoX, BLOOM and Falcon give this name to a QKV that is stored group by group."""

@@ -48,8 +48,7 @@ def most_changed(
 def with_details(pair: Pair, found: Alignment, shift_threshold: float | None) -> Pair:
     """Fill in the fields that only `compare` gives.
 
-    By default a row counts as shifted
-    if its drift exceeds that of all the matrices together.
+    By default a row counts as shifted if its drift exceeds that of all the matrices together.
     """
     matrices = [m for m in found.measures if _has_lines(m)]
     if shift_threshold is None:
@@ -196,12 +195,9 @@ def _head_drift(sections: list[Section], batch: _Batch, run: int) -> tuple[float
     if not (heads and all(section.heads and heads % section.heads == 0 for section in sections)):
         return ()
     lines = batch.moves.lines(run)
-    moved, sizes = (
-        sum(
-            np.repeat(values[s.lines].reshape(s.heads, -1).sum(axis=1), heads // s.heads)
-            for s in sections
-        )
-        + np.zeros(heads)
-        for values in (batch.squared_distances[lines], batch.squared_norms[lines])
-    )
+    moved, sizes = np.zeros((2, heads))
+    for s in sections:
+        for total, values in ((moved, batch.squared_distances), (sizes, batch.squared_norms)):
+            by_head = values[lines][s.lines].reshape(s.heads, -1).sum(axis=1)
+            total += by_head.repeat(heads // s.heads)
     return tuple(np.sqrt(moved / np.where(sizes > 0, sizes, 1)).tolist())

@@ -53,15 +53,16 @@ def tally(counts: Iterable[RowCount], thresholds: Sequence[float]) -> Diff:
 def revise(diffs: Sequence[Diff]) -> Diff:
     """NARS revision: pool the rows of several pairs. Drift is their root mean square, by rows."""
     counts = [
-        RowCount(s.stack, s.layer, s.projection, s.rows, s.shifted, *_pooled(s))
+        RowCount(s.stack, s.layer, s.projection, s.rows, s.shifted, *sums_by_rows(s.drift, s.rows))
         for diff in diffs
         for s in diff.layers
     ]
     return tally(counts, sorted(t for diff in diffs for t in diff.thresholds))
 
 
-def _pooled(shift: Shift) -> tuple[float, float]:
-    return (0.0, 0.0) if shift.drift is None else (shift.drift**2 * shift.rows, shift.rows)
+def sums_by_rows(drift: float | None, rows: int) -> tuple[float, float]:
+    """A squared distance and norm that give this drift, with each row's norm taken as 1."""
+    return (0.0, 0.0) if drift is None else (drift**2 * rows, rows)
 
 
 def _place(count: RowCount) -> tuple[str, int, int]:

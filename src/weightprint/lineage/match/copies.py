@@ -4,15 +4,15 @@ from weightprint.fingerprint.model import Fingerprint
 from weightprint.grouping import grouped
 from weightprint.lineage import thresholds as th
 
-from .links import Link, Matching
+from .links import Link, Matching, swapped
 
 
 def drop_second_copies(matching: Matching) -> None:
     """Unlink the tensors under a prefix of their own that only repeat what kept its name."""
     links = matching.links
-    if all(link.a.name == link.b.name for link in links):
+    if not any(link.is_renamed for link in links):
         return
-    dropped = _repeats(links, matching.b) | _repeats([x.swapped() for x in links], matching.a)
+    dropped = _repeats(links, matching.b) | _repeats(swapped(links), matching.a)
     if dropped:
         matching.keep(link for place, link in enumerate(links) if place not in dropped)
 
@@ -22,7 +22,7 @@ def _prefix(name: str) -> str:
 
 
 def _repeats(links: list[Link], b: Fingerprint) -> set[int]:
-    named = {link.b.name for link in links if link.a.name == link.b.name}
+    named = {link.b.name for link in links if not link.is_renamed}
     shared = set(map(_prefix, b.tensors))
     by_prefix = grouped(range(len(links)), lambda place: _prefix(links[place].a.name))
     return {

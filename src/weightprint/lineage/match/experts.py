@@ -10,15 +10,14 @@ from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import agreement, matrices_of
 
 from .layers import layer_of
-from .links import Link, LinkedTensors, Matching, dimensions
+from .links import Link, LinkedTensors, Matching, dimensions, swapped
 
 
 def match_experts(matching: Matching) -> None:
     """Where one expert holds a dense matrix, look in the same place of the layer's others."""
-    links = [link for link in matching.links if link.a.name != link.b.name]
-    matching.offer(list(_fellows(matching.a, matching.linked_b, links)))
-    mirrored = _fellows(matching.b, matching.linked_a, [link.swapped() for link in links])
-    matching.offer([link.swapped() for link in mirrored])
+    links = [link for link in matching.links if link.is_renamed]
+    matching.offer(_other_experts(matching.a, matching.linked_b, links))
+    matching.offer(swapped(_other_experts(matching.b, matching.linked_a, swapped(links))))
 
 
 def into_experts(dense: Fingerprint, links: list[Link]) -> list[Link]:
@@ -47,7 +46,7 @@ def _place(name: str) -> Role:
     return replace(role_of(name), expert=None)
 
 
-def _fellows(dense: Fingerprint, linked: LinkedTensors, links: list[Link]) -> Iterator[Link]:
+def _other_experts(dense: Fingerprint, linked: LinkedTensors, links: list[Link]) -> Iterator[Link]:
     sparse, found = linked.model, [x for x in into_experts(dense, links) if x.basis == "sketch"]
     if not found:
         return

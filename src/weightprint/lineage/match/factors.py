@@ -10,7 +10,7 @@ import numpy as np
 
 from weightprint.fingerprint.model import Fingerprint
 
-from .links import Factor, Link, Matching, Piece, dimensions
+from .links import Factor, Link, Matching, Piece, dimensions, swapped
 
 GAIN_OF_DIRECTION = {
     "weight_v": "weight_g",
@@ -29,7 +29,7 @@ def fold_factors(matching: Matching) -> None:
         for link in matching.links
     )
     # Those that are too narrow to be found by content.
-    for link in [*_namesakes(a, b, in_a), *(x.swapped() for x in _namesakes(b, a, in_b))]:
+    for link in [*_namesakes(a, b, in_a), *swapped(_namesakes(b, a, in_b))]:
         if matching.is_free(link.a.name, link.b.name):
             matching.add(link)
 

@@ -14,7 +14,7 @@ from weightprint.grouping import grouped, shared_groups
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import agreement, matrices_of, standardized, unit
 
-from .links import AXES, SEARCH_LIMIT, Link, Matching, Piece, dimensions, spread
+from .links import AXES, SEARCH_LIMIT, Link, Matching, Piece, dimensions, spread, swapped
 
 SIMHASH_BITS = 256
 BAND_NEIGHBOURS = 4
@@ -32,26 +32,25 @@ def match_matrices(matching: Matching) -> None:
     a, b = matching.a, matching.b
     for left, right in namesakes(matching):
         if (cosine := _simhash_cosine(left, right)) is not None:
-            matching.add(Link(Piece(left.name), Piece(right.name), "sketch", cosine))
+            matching.add(Link.whole(left, right, "sketch", cosine))
 
     # Among the free tensors first, so that equal copies pair off one to one.
-    for copies, others in shared_groups(*_free(matching), key=lambda tensor: tensor.hash):
+    for copies, others in shared_groups(*matching.free_matrices(), key=lambda tensor: tensor.hash):
         for left, right in zip(copies, others, strict=False):
-            matching.add(Link(Piece(left.name), Piece(right.name), "sketch"))
-    free_a, free_b = _free(matching)
-    matching.offer(_by_lsh_banding(free_a, free_b))
+            matching.add(Link.whole(left, right, "sketch"))
+    matching.offer(_by_lsh_banding(*matching.free_matrices()))
 
-    free_a, free_b = _free(matching)
+    free_a, free_b = matching.free_matrices()
     if not (free_a or free_b):
         return
     links = [
         *_by_lsh_banding(matrices_of(a), free_b),
-        *_swapped(_by_lsh_banding(matrices_of(b), free_a)),
+        *swapped(_by_lsh_banding(matrices_of(b), free_a)),
     ]
     nominees = [
-        *(Link(Piece(x.name), Piece(y.name), "sketch") for x, y in namesakes(matching)),
+        *(Link.whole(x, y, "sketch") for x, y in namesakes(matching)),
         *_by_probe(a, b, free_a, free_b),
-        *_swapped(_by_probe(b, a, free_b, free_a)),
+        *swapped(_by_probe(b, a, free_b, free_a)),
     ]
     links += _confirmed(a, b, nominees)
     if links:
@@ -61,21 +60,13 @@ def match_matrices(matching: Matching) -> None:
 
 def namesakes(matching: Matching) -> Iterator[tuple[TensorSummary, TensorSummary]]:
     """Free matrices of one shape that their names suggest as a pair."""
-    free_a, free_b = _free(matching)
+    free_a, free_b = matching.free_matrices()
     is_renamed = any(tensor.name not in matching.a.tensors for tensor in free_b)
     by_role = {role_of(tensor.name): tensor for tensor in free_a} if is_renamed else {}
     for right in free_b:
         left = matching.a.tensors.get(right.name) or by_role.get(role_of(right.name))
         if left and dimensions(left) == dimensions(right) and left.name not in matching.linked_a:
             yield left, right
-
-
-def _free(matching: Matching) -> tuple[list[TensorSummary], list[TensorSummary]]:
-    return matching.linked_a.free_matrices(), matching.linked_b.free_matrices()
-
-
-def _swapped(links: Iterator[Link]) -> Iterator[Link]:
-    return (link.swapped() for link in links)
 
 
 def _simhash_cosine(a: TensorSummary, b: TensorSummary) -> float | None:
@@ -113,7 +104,7 @@ def _by_lsh_banding(pool: Sequence[TensorSummary], wanted: list[TensorSummary]) 
                 least = np.minimum(distance, least)
         for place, target in zip(best, targets, strict=True):
             if (cosine := _simhash_cosine(sources[place], target)) is not None:
-                yield Link(Piece(sources[place].name), Piece(target.name), "sketch", cosine)
+                yield Link.whole(sources[place], target, "sketch", cosine)
 
 
 def _by_probe(
@@ -177,7 +168,7 @@ def _confirmed(a: Fingerprint, b: Fingerprint, nominees: list[Link]) -> Iterator
         key = link.a.name, link.b.name, link.a.axis == link.b.axis
         if key in seen:
             continue
-        cosine, z = agreement(link.a.load(a), link.b.load(b))
+        cosine, z = agreement(*link.load(a, b))
         if z > th.MATCH_Z:
             seen.add(key)
             found = Link(link.a, link.b, "sketch", cosine)

@@ -20,7 +20,7 @@ from weightprint.grouping import grouped
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import agreement, matrices_of
 
-from .links import Link, Matching, Piece
+from .links import Link, Matching, Piece, dimensions, swapped, without_strays
 
 FUSED = ("q", "k", "v")
 SHIFT_FIRST = ("adaLN_modulation.1.weight",)
@@ -34,10 +34,7 @@ Attention = dict[str, TensorSummary]
 def match_layouts(matching: Matching) -> None:
     """Link the layers of one number whose rows agree best in another library's order."""
     a, b = matching.a, matching.b
-    links = [*_links(a, b), *(link.swapped() for link in _links(b, a))]
-    # If layers were renumbered, those of one number are only neighbours.
-    closest = max((link.cosine for link in links), default=0)
-    matching.offer(link for link in links if link.cosine >= th.STRAY_SHARE * closest)
+    matching.offer(without_strays([*_links(a, b), *swapped(_links(b, a))]))
 
 
 def is_laid_out_unevenly(links: Sequence[Link]) -> bool:
@@ -106,11 +103,11 @@ def _rotary(ours: Attention, theirs: Attention, heads: int | None) -> Iterator[l
     if len(pairs) < 2 or not all(
         ROTARY_PAIRS.search(x.name)
         and not ROTARY_PAIRS.search(y.name)
-        and (x.rows, x.columns) == (y.rows, y.columns)
+        and dimensions(x) == dimensions(y)
         for x, y in pairs
     ):
         return
-    yield [Link(Piece(x.name), Piece(y.name), "sketch") for x, y in pairs]  # as in Llama 4
+    yield [Link.whole(x, y, "sketch") for x, y in pairs]  # as in Llama 4
     for size in _divisors(*(x.rows for x, _ in pairs)):
         if size > 2 and size % 2 == 0 and heads in (None, ours["q"].rows // size):
             yield [

@@ -8,8 +8,7 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from weightprint.errors import UsageError
-from weightprint.fingerprint.model import Axis as Axis
-from weightprint.fingerprint.model import Fingerprint, Lines, TensorSummary
+from weightprint.fingerprint.model import Axis, Fingerprint, Lines, TensorSummary
 from weightprint.formats.encodings.base import Floats, Indices
 from weightprint.grouping import grouped
 from weightprint.lineage import thresholds as th
@@ -21,6 +20,7 @@ ACROSS: dict[Axis, Axis] = {"rows": "columns", "columns": "rows"}
 SEARCH_LIMIT = 1024
 """Searches that try every pair look at this many tensors a model; SimHashes cover the rest."""
 
+Basis = Literal["sketch", "norms", "rotation", "name"]
 S = TypeVar("S", bound=Shaped)
 
 
@@ -88,10 +88,15 @@ class Link:
 
     a: Piece
     b: Piece
-    basis: Literal["sketch", "norms", "rotation", "name"]
+    basis: Basis
     """`sketch`: the values agree. `norms`: only the norms can be lined up. `rotation`: the norms
     agree because the other axis was rotated. `name`: the content did not decide."""
     cosine: float = 1.0
+
+    @classmethod
+    def whole(cls, x: TensorSummary, y: TensorSummary, basis: Basis, cosine: float = 1.0) -> "Link":
+        """A link between two whole tensors, row for row."""
+        return cls(Piece(x.name), Piece(y.name), basis, cosine)
 
     @property
     def is_plain(self) -> bool:
@@ -104,8 +109,26 @@ class Link:
         return bool(self.a.factor or self.b.factor)
 
     @property
+    def is_renamed(self) -> bool:
+        return self.a.name != self.b.name
+
+    @property
+    def is_reordered(self) -> bool:
+        return self.a.is_reordered or self.b.is_reordered
+
+    @property
+    def is_negated(self) -> bool:
+        return self.a.signs is not None or self.b.signs is not None
+
+    @property
     def ends(self) -> tuple[Piece, Piece]:
         return self.a, self.b
+
+    def tensors(self, a: Fingerprint, b: Fingerprint) -> tuple[TensorSummary, TensorSummary]:
+        return a.tensors[self.a.name], b.tensors[self.b.name]
+
+    def load(self, a: Fingerprint, b: Fingerprint) -> tuple[Lines, Lines]:
+        return self.a.load(a), self.b.load(b)
 
     def across(self) -> "Link":
         return Link(self.a.across(), self.b.across(), self.basis, self.cosine)
@@ -184,8 +207,34 @@ class Matching:
             if None in rivals and link.cosine >= th.RIVAL_SHARE * max(r or 0 for r in rivals):
                 self.add(link)
 
+    def free(self) -> tuple[list[TensorSummary], list[TensorSummary]]:
+        """The tensors of `a`, and of `b`, that have no link yet."""
+        return self.linked_a.free(), self.linked_b.free()
+
+    def free_matrices(self) -> tuple[list[TensorSummary], list[TensorSummary]]:
+        return self.linked_a.free_matrices(), self.linked_b.free_matrices()
+
     def is_free(self, a: str, b: str) -> bool:
         return a not in self.linked_a and b not in self.linked_b
+
+
+def swapped(links: Iterable[Link]) -> list[Link]:
+    """The same links with their ends exchanged, so that one search can serve both directions."""
+    return [link.swapped() for link in links]
+
+
+def without_strays(links: Sequence[Link]) -> list[Link]:
+    """Drop the links that are far weaker than the closest.
+
+    A search by layer number finds those where layers were renumbered: they join neighbouring
+    layers, which correlate weakly.
+    """
+    closest = max((link.cosine for link in links), default=0)
+    return [link for link in links if link.cosine >= th.STRAY_SHARE * closest]
+
+
+def bias_name(weight: str) -> str:
+    return weight.removesuffix("weight") + "bias"
 
 
 def load_each(model: Fingerprint, pieces: Sequence[Piece], stop: int) -> list[Lines]:

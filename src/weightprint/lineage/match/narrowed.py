@@ -14,6 +14,7 @@ from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import matrices_of, unit
 
 from .links import AXES, SEARCH_LIMIT, Link, LinkedTensors, Matching, Piece, dimensions, spread
+from .nearest import mutual_nearest
 from .permuted import relink
 from .places import FUSED_ORDER
 
@@ -34,7 +35,7 @@ def hidden_lines(model: Fingerprint) -> Piece | None:
     return None
 
 
-def are_of_one_kind(link: Link) -> bool:
+def _are_of_one_kind(link: Link) -> bool:
     """Whether the smaller tensor stands for all of the larger, and not for a part or an expert."""
     x, y = role_of(link.a.name), role_of(link.b.name)
     is_part = x.projection != y.projection and {x.projection, y.projection} & FUSED_ORDER.keys()
@@ -47,7 +48,7 @@ def selections(a: Fingerprint, b: Fingerprint, links: list[Link]) -> list[Link]:
     for link in links:
         if link.basis == "sketch" and link.a.count(a) != link.b.count(b):
             is_list = (role_of(x.name).projection in LISTS and x.axis == "rows" for x in link.ends)
-            if are_of_one_kind(link) and not any(is_list):
+            if _are_of_one_kind(link) and not any(is_list):
                 found.append(link)
     # Under meaningless names, a fused tensor shows only in that other links hold the rest of it.
     partners: dict[tuple[bool, str], set[str]] = {}
@@ -68,7 +69,7 @@ def is_resized(a: Fingerprint, b: Fingerprint, link: Link) -> bool:
 
 
 def is_narrowed_by_norms(a: Fingerprint, b: Fingerprint, link: Link) -> bool:
-    return link.basis == "norms" and is_resized(a, b, link) and are_of_one_kind(link)
+    return link.basis == "norms" and is_resized(a, b, link) and _are_of_one_kind(link)
 
 
 def known_orders(matching: Matching) -> dict[tuple[int, int], Link]:
@@ -83,10 +84,7 @@ def known_orders(matching: Matching) -> dict[tuple[int, int], Link]:
 def match_narrowed(matching: Matching) -> None:
     """Link free matrices of other shapes whose norms agree along an axis with a known order."""
     a, b = matching.a, matching.b
-    shapes_a, shapes_b = (
-        set(map(dimensions, linked.free_matrices()))
-        for linked in (matching.linked_a, matching.linked_b)
-    )
+    shapes_a, shapes_b = (set(map(dimensions, free)) for free in matching.free_matrices())
     if not (shapes_a and shapes_b) or shapes_a == shapes_b:
         return
     _match_tables(matching)
@@ -95,11 +93,10 @@ def match_narrowed(matching: Matching) -> None:
         ys = _along(matching.linked_b, known.b, count_b)
         if not (xs and ys) or min(count_a, count_b) < th.PROFILE_LINES:
             continue
-        scores = partial_correlations(_ranks(a, [known.a, *xs]), _ranks(b, [known.b, *ys]))
+        scores = _partial_correlations(_ranks(a, [known.a, *xs]), _ranks(b, [known.b, *ys]))
         # Fisher's transformation: atanh(r)·√(n − 3) is standard normal by chance.
         least = max(np.tanh(th.NARROWED_Z / np.sqrt(min(count_a, count_b) - 3)), th.NARROWED_NORMS)
-        best = [(int(i), j) for j, i in enumerate(scores.argmax(axis=0)) if scores[i].argmax() == j]
-        for i, j in sorted(best, key=lambda place: -scores[place]):
+        for i, j in sorted(mutual_nearest(scores), key=lambda place: -scores[place]):
             link = Link(xs[i], ys[j], "norms", float(scores[i, j]))
             is_free = matching.is_free(link.a.name, link.b.name)
             if link.cosine > least and is_free and is_resized(a, b, link):
@@ -128,7 +125,7 @@ def _ranks(model: Fingerprint, pieces: list[Piece]) -> Floats:
     return unit(ranks - ranks.mean(axis=1, keepdims=True))
 
 
-def partial_correlations(left: Floats, right: Floats) -> Floats:
+def _partial_correlations(left: Floats, right: Floats) -> Floats:
     """Spearman's correlations, given the table (the first row) and the principal components.
 
     Some hidden dimensions are large in every layer, and a stranger that was trained on a borrowed

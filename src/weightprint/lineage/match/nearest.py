@@ -44,6 +44,11 @@ def nearest(known: Floats, asked: Floats) -> Indices:
     return found
 
 
+def mutual_nearest(scores: Floats) -> list[tuple[int, int]]:
+    """The row and column of each score that is the highest in both its row and its column."""
+    return [(int(i), j) for j, i in enumerate(scores.argmax(axis=0)) if scores[i].argmax() == j]
+
+
 class _InvertedFile:
     def __init__(self, known: Floats) -> None:
         # Of equal vectors only the first is kept: no centre could split them.

@@ -12,14 +12,14 @@ from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import gram, norm_profile
 
 from .links import AXES, SEARCH_LIMIT, Link, Matching, Piece, dimensions, spread
+from .nearest import mutual_nearest
 
 
 def match_profiles(matching: Matching) -> None:
     """Link free matrices whose norms agree along one axis, as it is or as another link found it."""
-    orders = _known_orders(matching)
+    orders = _known_permutations(matching)
     for known in (True, False):
-        free_a = spread(matching.linked_a.free_matrices(), SEARCH_LIMIT)
-        free_b = spread(matching.linked_b.free_matrices(), SEARCH_LIMIT)
+        free_a, free_b = (spread(free, SEARCH_LIMIT) for free in matching.free_matrices())
         links: list[Link] = []
         for left, right in shared_groups(free_a, free_b, dimensions):
             for axis in AXES:
@@ -35,7 +35,7 @@ def match_profiles(matching: Matching) -> None:
                 matching.add(link)
 
 
-def _known_orders(matching: Matching) -> dict[int, Indices]:
+def _known_permutations(matching: Matching) -> dict[int, Indices]:
     """The permutation of each axis length, from the largest matrix whose sketches gave one."""
     orders = {}
     for link in sorted(matching.links, key=lambda link: matching.a.tensors[link.a.name].size):
@@ -52,8 +52,8 @@ def _alike(matching: Matching, xs: list[Piece], ys: list[Piece]) -> Iterator[Lin
     """Mutual nearest neighbours whose circular cross-correlation peaks clearly at offset 0."""
     left, right = _profiles(matching.a, xs), _profiles(matching.b, ys)
     scores = left @ right.T
-    for j, i in enumerate(scores.argmax(axis=0)):
-        if scores[i].argmax() == j and scores[i, j] > th.PROFILE_MARGIN:
+    for i, j in mutual_nearest(scores):
+        if scores[i, j] > th.PROFILE_MARGIN:
             spectrum = np.fft.rfft(left[i]) * np.fft.rfft(right[j]).conj()
             by_offset = np.fft.irfft(spectrum, left.shape[1])
             if by_offset[0] - by_offset[1:].max() > th.PROFILE_MARGIN:
@@ -65,7 +65,7 @@ def _confirmed(
 ) -> Iterator[Link]:
     """Keep the links that the other axis confirms. Strangers can share norms through their data."""
     for link in links:
-        x, y = link.a.across().load(matching.a), link.b.across().load(matching.b)
+        x, y = link.across().load(matching.a, matching.b)
         in_order = float(norm_profile(x.norms) @ norm_profile(y.norms)) > th.SAME_ORDER
         if in_order and any(other.a.signs is not None for other in matching.links):
             yield link
@@ -87,8 +87,8 @@ def _gram_likeness(x: Floats, y: Floats) -> float:
 
 def _norm_drifts(a: Fingerprint, b: Fingerprint, link: Link) -> Iterator[tuple[float, float]]:
     """Along each axis, the drift of the norms as they stand, and sorted."""
-    for piece_a, piece_b in ((link.a, link.b), (link.a.across(), link.b.across())):
-        x, y = piece_a.load(a).norms.astype(float), piece_b.load(b).norms.astype(float)
+    for view in (link, link.across()):
+        x, y = (lines.norms.astype(float) for lines in view.load(a, b))
         if size := float(np.linalg.norm(x)):
             as_is, in_order = np.linalg.norm([x - y, np.sort(x) - np.sort(y)], axis=1) / size
             yield as_is, in_order

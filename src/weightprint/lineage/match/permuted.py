@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from weightprint.fingerprint.model import Fingerprint, Lines
 from weightprint.fingerprint.projection import BINS
-from weightprint.formats.encodings.base import Floats, Indices
+from weightprint.formats.encodings.base import Floats, Indices, ceil_div
 from weightprint.formats.roles import role_of
 from weightprint.grouping import shared_groups
 from weightprint.lineage import thresholds as th
@@ -97,7 +97,7 @@ def relink(a: Fingerprint, b: Fingerprint, x: Piece, y: Piece) -> Link | None:
         link = relink(b, a, y, x)
         return link.swapped() if link else None
     pool, wanted = x.load(a), y.load(b)
-    located = locate(pool, wanted)
+    located = _locate(pool, wanted)
     if located is None:
         return None
     index, signs, is_sure = located
@@ -111,7 +111,7 @@ def relink(a: Fingerprint, b: Fingerprint, x: Piece, y: Piece) -> Link | None:
     return Link(x, y, "sketch", cosine) if cosine > th.IN_PLACE else None
 
 
-def locate(pool: Lines, wanted: Lines) -> tuple[Indices, Floats, NDArray[np.bool_]] | None:
+def _locate(pool: Lines, wanted: Lines) -> tuple[Indices, Floats, NDArray[np.bool_]] | None:
     """For each wanted line: its source in the pool, its sign, and whether that is beyond chance.
 
     A line that is new has a nearest neighbour too, and of either sign.
@@ -120,7 +120,7 @@ def locate(pool: Lines, wanted: Lines) -> tuple[Indices, Floats, NDArray[np.bool
     index = np.arange(len(asked))
     in_place = np.abs(np.einsum("ij,ij->i", known[index], asked))
     lost = np.flatnonzero((in_place < th.IN_PLACE) & (wanted.norms > 0))
-    if len(lost) and _are_found(known, asked[lost[:: -(-len(lost) // SAMPLE_LINES)]]):
+    if len(lost) and _are_found(known, asked[lost[:: ceil_div(len(lost), SAMPLE_LINES)]]):
         unsettled = np.flatnonzero(in_place < th.SETTLED)
         index[unsettled] = nearest(known, asked[unsettled])
         index[wanted.norms == 0] = np.argmin(pool.norms)
@@ -134,7 +134,7 @@ def locate(pool: Lines, wanted: Lines) -> tuple[Indices, Floats, NDArray[np.bool
 def are_copies(pool: Lines, wanted: Lines) -> bool:
     """Whether most of the wanted lines repeat lines of the pool, at any scale."""
     known, asked = _whitened(directions(pool), directions(wanted))
-    return _are_found(known, asked[:: -(-len(asked) // SAMPLE_LINES)])
+    return _are_found(known, asked[:: ceil_div(len(asked), SAMPLE_LINES)])
 
 
 def _whitened(known: Floats, asked: Floats) -> tuple[Floats, Floats]:

@@ -13,11 +13,12 @@ from weightprint.formats.roles.names import word_set
 from weightprint.grouping import grouped
 
 from .layouts import is_laid_out_unevenly
-from .links import Link, dimensions
+from .links import Link, dimensions, swapped
 
 FUSED_ORDER = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
 LEGACY_ENDINGS = {
-    **{"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"},
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
     ".weight_g": ".parametrizations.weight.original0",
     ".weight_v": ".parametrizations.weight.original1",
 }
@@ -163,7 +164,7 @@ def is_rearranged(
         or _is_transposed(a, b, links, by_name, by_role)
         or is_laid_out_unevenly(links)
         or _is_fused_out_of_order(links)
-        or _is_fused_out_of_order(link.swapped() for link in links)
+        or _is_fused_out_of_order(swapped(links))
     )
 
 

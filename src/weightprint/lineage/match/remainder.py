@@ -15,7 +15,16 @@ from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import is_constant, is_testable, unit
 
 from .layers import Layer, layer_of
-from .links import SEARCH_LIMIT, Link, LinkedTensors, Matching, Piece, dimensions
+from .links import (
+    SEARCH_LIMIT,
+    Link,
+    LinkedTensors,
+    Matching,
+    Piece,
+    bias_name,
+    dimensions,
+    swapped,
+)
 from .narrowed import known_orders
 from .splits import match_split_biases
 
@@ -29,17 +38,13 @@ def match_the_rest(matching: Matching, layers: list[tuple[Layer, Layer]], disgui
     _match_biases(matching)
     if 2 * agreeing >= len(matrices):
         _match_by_name(matching, layers)
-    for left, right in shared_groups(*_free(matching), key=lambda tensor: tensor.hash):
+    for left, right in shared_groups(*matching.free(), key=lambda tensor: tensor.hash):
         for x, y in zip(left, right, strict=False):
-            matching.add(Link(Piece(x.name), Piece(y.name), "name"))
+            matching.add(Link.whole(x, y, "name"))
     # Where the matrices kept their names, a vector under a new name is a new vector.
-    if 2 * sum(link.a.name == link.b.name for link in matrices) <= len(matrices):
+    if 2 * sum(link.is_renamed for link in matrices) >= len(matrices):
         _match_by_values(matching, disguised)
     _match_tied(matching)
-
-
-def _free(matching: Matching) -> tuple[list[TensorSummary], list[TensorSummary]]:
-    return matching.linked_a.free(), matching.linked_b.free()
 
 
 def _match_biases(matching: Matching) -> None:
@@ -52,7 +57,7 @@ def _match_biases(matching: Matching) -> None:
 
 
 def _bias(model: Fingerprint, piece: Piece) -> Piece | None:
-    bias = model.tensors.get(piece.name.removesuffix("weight") + "bias")
+    bias = model.tensors.get(bias_name(piece.name))
     if not bias or dimensions(bias) != (1, piece.count(model)):
         return None
     tensor = model.tensors[piece.name]
@@ -94,7 +99,7 @@ def _link_namesakes(
     matching: Matching, x: TensorSummary, y: TensorSummary, orders: dict[tuple[int, int], Link]
 ) -> None:
     if dimensions(x) == dimensions(y):
-        matching.add(Link(Piece(x.name), Piece(y.name), "name", 0.0))
+        matching.add(Link.whole(x, y, "name", 0.0))
     elif x.is_vector and y.is_vector and (known := orders.get((x.columns, y.columns))):
         left, right = (
             Piece(x.name, "columns", known.a.index),
@@ -121,7 +126,7 @@ def _flat(model: Fingerprint, tensor: TensorSummary, disguised: bool) -> Floats:
 
 
 def _match_by_values(matching: Matching, disguised: bool) -> None:
-    small_a, small_b = ([t for t in free if not is_testable(t)] for free in _free(matching))
+    small_a, small_b = ([t for t in free if not is_testable(t)] for free in matching.free())
     for left, right in shared_groups(small_a, small_b, dimensions):
         if left[0].size < th.MIN_LINES or max(len(left), len(right)) > SEARCH_LIMIT:
             continue
@@ -134,16 +139,16 @@ def _match_by_values(matching: Matching, disguised: bool) -> None:
         order = np.argsort(squared_distances[rows, columns], kind="stable")
         for i, j in zip(rows[order].tolist(), columns[order].tolist(), strict=True):
             if matching.is_free(left[i].name, right[j].name):
-                matching.add(Link(Piece(left[i].name), Piece(right[j].name), "name", 0.0))
+                matching.add(Link.whole(left[i], right[j], "name", 0.0))
 
 
 def _match_tied(matching: Matching) -> None:
     """Where only one model stores a tied head, link it to the other's embedding."""
-    if not any(_free(matching)):
+    if not any(matching.free()):
         return
     for twin, link in _twins(matching.linked_a, matching.links):
         matching.add(replace(link, a=replace(link.a, name=twin)))
-    for twin, link in _twins(matching.linked_b, [link.swapped() for link in matching.links]):
+    for twin, link in _twins(matching.linked_b, swapped(matching.links)):
         matching.add(replace(link, a=replace(link.a, name=twin)).swapped())
 
 

@@ -14,7 +14,7 @@ from weightprint.formats.roles import Role, role_of, split_stack_index
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import agreement
 
-from .links import Link, Matching, Piece
+from .links import Link, Matching, Piece, bias_name, swapped, without_strays
 
 ALTERNATING = "even and odd"
 GPT_OSS = ("gpt_oss", "gpt-oss")
@@ -23,19 +23,14 @@ GPT_OSS = ("gpt_oss", "gpt-oss")
 
 def match_splits(matching: Matching) -> None:
     a, b = matching.a, matching.b
-    links = [*_links(a, b), *(link.swapped() for link in _links(b, a))]
-    # If layers were renumbered, those of one number are only neighbours.
-    closest = max((link.cosine for link in links), default=0)
-    for link in links:
-        if link.cosine >= th.STRAY_SHARE * closest:
-            matching.add(link)
+    for link in without_strays([*_links(a, b), *swapped(_links(b, a))]):
+        matching.add(link)
 
 
 def match_split_biases(matching: Matching) -> None:
     """The biases of a stack of experts are one matrix, with a column for each output."""
     a, b, links = matching.a, matching.b, matching.links
-    swapped = [link.swapped() for link in links]
-    for link in [*_biases(a, b, links), *(x.swapped() for x in _biases(b, a, swapped))]:
+    for link in [*_biases(a, b, links), *swapped(_biases(b, a, swapped(links)))]:
         matching.add(link)
 
 
@@ -127,7 +122,7 @@ def _biases(a: Fingerprint, b: Fingerprint, links: list[Link]) -> Iterator[Link]
         if link.a.layout == ALTERNATING
     }
     for (whole, part), piece in stacks.items():
-        x, y = a.tensors.get(f"{whole}_bias"), b.tensors.get(part.removesuffix("weight") + "bias")
+        x, y = a.tensors.get(f"{whole}_bias"), b.tensors.get(bias_name(part))
         outputs = piece.count(a)
         if x and y and x.rows == y.rows and x.columns == 2 * y.columns == outputs:
             yield Link(

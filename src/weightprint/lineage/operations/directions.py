@@ -43,7 +43,7 @@ def find_removal(a: Fingerprint, b: Fingerprint, link: Link, most: int) -> Remov
     """Norm-preserving variants project the unit lines, and then give each line its norm back."""
     found = []
     for view in (link, link.across()) if link.is_plain else (link,):
-        left, right = view.a.load(a), view.b.load(b)
+        left, right = view.load(a, b)
         found.append(_removal(left.sketches, right.sketches, most))
         found.append(_removal(directions(left), directions(right), most))
     return min(filter(None, found), key=lambda each: (-each.count, each.misfit), default=None)

@@ -10,7 +10,7 @@ from weightprint.formats.roles import role_of
 from weightprint.lineage import thresholds as pair_th
 from weightprint.lineage.diff.rows import LISTED_ROWS
 from weightprint.lineage.pair.distance import Measure
-from weightprint.lineage.pair.moves import is_rounded_alike
+from weightprint.lineage.pair.moves import are_floats, is_rounded_alike, tolerance_of
 from weightprint.lineage.statistics import Doubles, is_testable, squared
 from weightprint.results import OTHER_SIDE, Side
 
@@ -30,12 +30,12 @@ class Examination:
     def __init__(self, a: Fingerprint, b: Fingerprint, measure: Measure, delta: Delta) -> None:
         self.models, self.measure, self.delta = (a, b), measure, delta
         self.link = link = measure.link
-        self.tensors = a.tensors[link.a.name], b.tensors[link.b.name]
+        self.tensors = link.tensors(a, b)
         self.norm_a, self.norm_b, self.moved = (float(each.sum()) for each in delta.lines[0])
         self.size = len(delta.lines[0].moved) * len(delta.lines[1].moved)
         sums = self.norm_a, self.norm_b, self.moved
         self.base = Finding(link, "rounded", sums, size=self.size, width=len(delta.spectrum.values))
-        self.tolerance = max(tensor.decoder.tolerance for tensor in self.tensors)
+        self.tolerance = tolerance_of(*self.tensors)
         noises = (
             float(np.linalg.norm(piece.load(model).noise)) * coarsening(tensor, values)
             for piece, model, tensor, values in zip(
@@ -92,10 +92,8 @@ class Examination:
         density = 1 - values.zeros / self.size
         for place, group in enumerate(GROUPS):
             for fullest in values.fullest or ():
-                if (
-                    0 < (kept := fullest[place]) < group
-                    and density >= th.FULL_GROUPS * kept / group
-                ):
+                kept = fullest[place]
+                if 0 < kept < group and density >= th.FULL_GROUPS * kept / group:
                     return f"{kept}:{group}"
         return "unstructured"
 
@@ -144,7 +142,7 @@ class Examination:
 
     def _gridded(self) -> Finding | None:
         """Floats that take few distinct values were quantized, and then decoded again."""
-        if not all(tensor.decoder.is_float for tensor in self.tensors):
+        if not are_floats(*self.tensors):
             return None
         for place, values in enumerate(self.delta.sides):
             other = self.delta.sides[1 - place]

@@ -12,6 +12,7 @@ from weightprint.lineage.diff.rows import LISTED_ROWS, TOP_ROWS, line_drifts, mo
 from weightprint.lineage.match.links import Link, Piece
 from weightprint.lineage.pair.alignment import Alignment
 from weightprint.lineage.pair.distance import Measure
+from weightprint.lineage.pair.moves import are_floats, tolerance_of
 from weightprint.lineage.statistics import relative, squared
 from weightprint.results import OTHER_SIDE, Explanation, Operation, Pair, RowChange, Side
 
@@ -48,13 +49,13 @@ def _top_rows(
     axis = int(piece.axis != "rows")
     moved, sizes = delta.lines[axis].moved, getattr(delta.lines[axis], OTHER_SIDE[side])
     drifts = line_drifts(moved, sizes)
-    x, y = models[0].tensors[link.a.name], models[1].tensors[link.b.name]
+    x, y = link.tensors(*models)
     if measure.calibration:
         drifts *= np.isin(np.arange(len(moved)), () if axis else measure.edited_lines)
     elif x.storage != y.storage and 2 * np.count_nonzero(moved) > len(moved):
         noise = squared(line_noise(*models, link)[axis])
-        noise = noise if x.decoder.is_float and y.decoder.is_float else noise.clip(noise.mean())
-        bound = th.LINE_TOLERANCE * max(x.decoder.tolerance, y.decoder.tolerance)
+        noise = noise if are_floats(x, y) else noise.clip(noise.mean())
+        bound = th.LINE_TOLERANCE * tolerance_of(x, y)
         drifts[moved <= bound**2 * noise] = 0
     rows = np.arange(len(moved)) if axis else piece.positions(models[SIDES.index(side)])
     return [

@@ -67,7 +67,7 @@ class Finding:
 
 def is_table(link: Link) -> bool:
     """Whether its rows stand for tokens or positions, of which training sees only some."""
-    return any(role_of(x.name).projection in ("embedding", "head") for x in (link.a, link.b))
+    return any(role_of(x.name).projection in ("embedding", "head") for x in link.ends)
 
 
 def line_noise(a: Fingerprint, b: Fingerprint, link: Link) -> tuple[Floats, Floats]:

@@ -43,7 +43,7 @@ class Group:
 
 def name_operations(a: Fingerprint, b: Fingerprint, findings: Sequence[Finding]) -> list[Group]:
     changed = [each for each in findings if each.sign != "rounded"]
-    groups = [*_changes(a, b, changed)]
+    groups = list(_changes(a, b, changed))
     return [*groups, *_storage(a, b, findings, is_all=not groups)]
 
 
@@ -171,7 +171,7 @@ def _storage(
     stored, floats = [], set()
     sizes: Counter[str] = Counter()
     for each in findings:
-        x, y = a.tensors[each.link.a.name], b.tensors[each.link.b.name]
+        x, y = each.link.tensors(a, b)
         coarser = min((y, x), key=lambda tensor: tensor.decoder.bits)
         is_rounded = each.sign == "rounded"
         if is_all or (not coarser.decoder.is_float and (is_rounded or x.storage != y.storage)):

@@ -15,7 +15,7 @@ from weightprint.lineage.match.factors import fold_factors
 from weightprint.lineage.match.in_order import match_matrices
 from weightprint.lineage.match.layers import Extras, Layer, extra_layers, layer_of, map_layers
 from weightprint.lineage.match.layouts import match_layouts
-from weightprint.lineage.match.links import Link, Matching, Piece
+from weightprint.lineage.match.links import Link, Matching, Piece, bias_name, swapped
 from weightprint.lineage.match.narrowed import (
     is_narrowed_by_norms,
     is_resized,
@@ -32,6 +32,7 @@ from weightprint.results import Change, Side
 
 from .distance import Measure, measure
 from .moves import PairMoves
+from .quantization import judge_quantization
 
 SAMPLED = 64
 
@@ -48,14 +49,6 @@ def search(a: Fingerprint, b: Fingerprint) -> Matching:
     match_profiles(matching)
     match_narrowed(matching)
     return matching
-
-
-def _is_moved(link: Link) -> bool:
-    return any(piece.is_reordered for piece in (link.a, link.b))
-
-
-def _is_negated(link: Link) -> bool:
-    return link.a.signs is not None or link.b.signs is not None
 
 
 @dataclass(frozen=True)
@@ -79,8 +72,8 @@ class Alignment:
         layers, matrices = map_layers(matching), list(matching.links)
         disguised = any(
             (link.basis != "sketch" and not link.is_factored)
-            or _is_moved(link)
-            or _is_negated(link)
+            or link.is_reordered
+            or link.is_negated
             for link in matching.links
         )
         match_the_rest(matching, layers, disguised)
@@ -88,18 +81,20 @@ class Alignment:
         skipped_a, skipped_b = ({t.name for t in x.skipped if t.unread_values} for x in (a, b))
         # Nothing shows which values of its bias a matrix kept that was cut along both axes.
         for link in filter(lambda link: is_narrowed_by_norms(a, b, link), matrices):
-            bias_a, bias_b = (x.name.removesuffix("weight") + "bias" for x in link.ends)
+            bias_a, bias_b = (bias_name(x.name) for x in link.ends)
             if bias_a in a.tensors and bias_b in b.tensors:
                 skipped_b.add(bias_a)
                 skipped_a.add(bias_b)
+        moves = PairMoves(a, b)
+        measures = measure(moves, matching.links, disguised=disguised)
         return cls(
             a,
             b,
-            moves := PairMoves(a, b),
-            measure(moves, matching.links, disguised=disguised),
+            moves,
+            judge_quantization(a, b, measures, disguised=disguised),
             layers,
             extra_layers(matching.linked_a, b, matrices),
-            extra_layers(matching.linked_b, a, [link.swapped() for link in matrices]),
+            extra_layers(matching.linked_b, a, swapped(matrices)),
             tuple(t.name for t in matching.linked_a.free() if t.name not in skipped_b),
             tuple(t.name for t in matching.linked_b.free() if t.name not in skipped_a),
         )
@@ -132,16 +127,16 @@ class Alignment:
     def resized_vocabulary(self) -> Link | None:
         """The link between two token tables of different heights."""
         for link in self.links:
-            x, y = self.a.tensors[link.a.name], self.b.tensors[link.b.name]
+            x, y = link.tensors(self.a, self.b)
             if link.basis == "sketch" and x.rows != y.rows and link.a.axis == link.b.axis == "rows":
                 roles = {role_of(x.name).projection, role_of(y.name).projection}
-                tallest = x.rows == self._heights[0] and y.rows == self._heights[1]
+                tallest = [x.rows, y.rows] == self._most_rows
                 if "embedding" in roles or (tallest and roles <= {"other", "head"}):
                     return link if min(x.rows, y.rows) > th.VOCABULARY_ASPECT * x.columns else None
         return None
 
     @cached_property
-    def _heights(self) -> list[int]:
+    def _most_rows(self) -> list[int]:
         return [max(t.rows for t in model.tensors.values()) for model in (self.a, self.b)]
 
     @cached_property
@@ -157,11 +152,11 @@ class Alignment:
         """The side whose experts are copies of the other's feed-forward matrices."""
         if is_upcycled(self.a, self._renamed):
             return "b"
-        return "a" if is_upcycled(self.b, [link.swapped() for link in self._renamed]) else None
+        return "a" if is_upcycled(self.b, swapped(self._renamed)) else None
 
     @cached_property
     def _renamed(self) -> list[Link]:
-        return [link for link in self.links if link.a.name != link.b.name]
+        return [link for link in self.links if link.is_renamed]
 
     @cached_property
     def rescaled(self) -> list[Measure]:
@@ -171,14 +166,14 @@ class Alignment:
 
     @property
     def is_negated(self) -> bool:
-        return any(map(_is_negated, self.links))
+        return any(link.is_negated for link in self.links)
 
     @cached_property
     def changes(self) -> tuple[Change, ...]:
         rotated = sum(link.basis == "rotation" for link in self.links) >= th.SEVERAL
         # To pick some lines is one change, in whatever order they were put.
         whole = (x for x in self.links if x.a.count(self.a) == x.b.count(self.b))
-        is_moved = any(map(_is_moved, whole if self.narrowed else self.links))
+        is_moved = any(x.is_reordered for x in (whole if self.narrowed else self.links))
         tables = (x for x in self.narrowed if x.basis == "sketch")
         found: dict[Change, bool] = {
             "renamed": self._is_renamed(),
@@ -220,7 +215,7 @@ class Alignment:
         renumbered = set(self.layers) if self.extras_a or self.extras_b else set()
 
         def keeps_name(link: Link) -> bool:
-            return link.a.name == link.b.name or (
+            return not link.is_renamed or (
                 (layer_of(link.a.name), layer_of(link.b.name)) in renumbered
                 and re.sub(r"\d+", "", link.a.name) == re.sub(r"\d+", "", link.b.name)
             )
@@ -228,7 +223,7 @@ class Alignment:
         kept = [link for link in self.links if keeps_name(link)]
         if self.upcycled:
             kept += into_experts(self.a, self.links)
-            kept += [x.swapped() for x in into_experts(self.b, [x.swapped() for x in self.links])]
+            kept += swapped(into_experts(self.b, swapped(self.links)))
         kept_a, kept_b = {link.a.name for link in kept}, {link.b.name for link in kept}
         return any(x.a.name not in kept_a and x.b.name not in kept_b for x in self.links)
 

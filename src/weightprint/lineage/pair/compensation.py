@@ -44,7 +44,7 @@ def by_outputs(a: Fingerprint, b: Fingerprint, link: Link) -> Link | None:
 
 def spread_of(a: Fingerprint, b: Fingerprint, link: Link) -> Spread:
     """Find outliers by their Mahalanobis distance under a trimmed covariance."""
-    left, right = link.a.load(a), link.b.load(b)
+    left, right = link.load(a, b)
     errors = right.sketches.astype(np.float64) - left.sketches
     distances, noise = np.square(errors).sum(axis=1), _noise(left, right)
     steps, ratios = errors / np.sqrt(noise)[:, None], distances / noise

@@ -1,8 +1,7 @@
 """How far apart two linked tensors are, and whether storage rounding accounts for it."""
 
 import math
-from dataclasses import dataclass, replace
-from statistics import median
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,9 +14,7 @@ from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.links import Link, Piece
 from weightprint.lineage.statistics import Doubles, line_distances, relative, squared
 
-from .compensation import Spread, by_outputs, compensation, spread_of
 from .moves import Moves, PairMoves, are_floats, is_rounded_alike, tolerance_of
-from .smoothing import Unsmoothed, unsmooth
 
 State = Literal["equal", "rounded", "requantized", "changed"]
 """`requantized`: one quantized type on both sides, yet other values, within its rounding."""
@@ -76,105 +73,10 @@ def measure(moves: PairMoves, links: list[Link], *, disguised: bool) -> list[Mea
         totals = _Totals.of_runs(batch)
         for link in group:
             found[link] = _measure_matrices(a, b, link, [totals[run] for run in batch.runs[link]])
-    measures = [found[link] for link in links]
-    if not disguised and any(m.state == "changed" for m in measures):
-        measures = _allow_for_calibration(a, b, measures)
-    excess = {
-        m.link: math.sqrt(m.squared_distance / m.noise)
-        for m in measures
-        if m.state == "rounded" and m.squared_distance and m.noise and not m.calibration
-        if _has_exact_noise(a.tensors[m.link.a.name], b.tensors[m.link.b.name])
-    }
-    if len(excess) < th.TYPICAL_OF or median(excess.values()) <= th.TYPICAL_TOLERANCE:
-        return measures
-    changed = {link for link, ratio in excess.items() if ratio > th.TYPICAL_TOLERANCE}
-    return [replace(m, state="changed") if m.link in changed else m for m in measures]
+    return [found[link] for link in links]
 
 
-def _allow_for_calibration(
-    a: Fingerprint, b: Fingerprint, measures: list[Measure]
-) -> list[Measure]:
-    """Judge again what plain rounding does not explain, if the model as a whole shows why."""
-    if all(tensor.decoder.is_float for model in (a, b) for tensor in model.tensors.values()):
-        return measures
-    smoothed = unsmooth(a, b, [m.link for m in measures])
-    rows = {m.link: by_outputs(a, b, m.link) for m in measures if m.link not in smoothed}
-    spreads = {link: spread_of(a, b, along) for link, along in rows.items() if along}
-    limit = th.COMPENSATED_TOLERANCE * (compensation(list(spreads.values())) or 0) ** 2
-
-    def judged(m: Measure) -> Measure:
-        if m.link in smoothed:
-            return _smoothed(a, b, m, smoothed[m.link], limit)
-        if limit and m.link in spreads and m.state != "equal":
-            return _compensated(a, b, m, spreads[m.link], limit)
-        return m
-
-    again = list(map(judged, measures))
-    if not any(m.state == "changed" for m in again):
-        return again
-    # In a modified model the scales stay in the distances, as for any other rescaling.
-    return [
-        replace(
-            new,
-            squared_norm_a=old.squared_norm_a,
-            squared_norm_b=old.squared_norm_b,
-            squared_distance=old.squared_distance,
-            unscaled_distance=old.unscaled_distance,
-        )
-        for old, new in zip(measures, again, strict=True)
-    ]
-
-
-def _compensated(
-    a: Fingerprint, b: Fingerprint, m: Measure, spread: Spread, limit: float
-) -> Measure:
-    allowed = limit**2 * m.noise
-    # The columns' sketches cannot leave a row out.
-    distance = spread.total**2 * m.noise if spread.runaway else m.squared_distance or 0
-    state: State = "requantized" if is_rounded_alike(a, b, m.link) else "rounded"
-    edited = spread.edited if by_outputs(a, b, m.link) is m.link else ()
-    return replace(
-        m,
-        state="changed" if spread.edited or distance > allowed else state,
-        lines_changed=len(edited),
-        allowed=allowed + spread.runaway,
-        unscaled_distance=None if distance <= allowed else m.unscaled_distance,
-        calibration="compensated",
-        edited_lines=edited,
-    )
-
-
-def _smoothed(
-    a: Fingerprint, b: Fingerprint, m: Measure, rest: Unsmoothed, limit: float
-) -> Measure:
-    x, y = a.tensors[m.link.a.name], b.tensors[m.link.b.name]
-    tolerance = tolerance_of(x, y)
-    if limit and by_outputs(a, b, m.link):
-        tolerance = limit
-    elif rest.cells:
-        tolerance *= _confidence_factor(x, rest.cells)
-    edited = tuple(np.flatnonzero(rest.rows > tolerance).tolist())
-    undone = rest.noise * rest.magnified if rest.cells else 0
-    is_within = rest.distance <= tolerance**2 * rest.noise and undone < th.SMOOTHED_LOSS**2
-    is_changed = bool(edited) or not is_within
-    edited = edited if m.link.a.axis == m.link.b.axis == "rows" else ()
-    size = m.squared_norm_a if x.decoder.is_float else m.squared_norm_b
-    return Measure(
-        m.link,
-        "changed" if is_changed else "rounded",
-        squared_norm_a=size,
-        squared_norm_b=size,
-        squared_distance=rest.distance * size,
-        lines=m.lines,
-        lines_changed=int(is_changed) if x.is_vector else len(edited),
-        noise=undone * size,
-        allowed=tolerance**2 * undone * size,
-        calibration="smoothed",
-        edited_lines=edited,
-    )
-
-
-def _confidence_factor(x: TensorSummary, cells: int) -> float:
+def error_margin(x: TensorSummary, cells: int) -> float:
     """The relative standard error comes from the number of sums, and from heavy tails."""
     return 1 + th.NOISE_DEVIATIONS * math.sqrt(1 / cells + max(x.kurtosis, 1) / x.size)
 
@@ -182,7 +84,7 @@ def _confidence_factor(x: TensorSummary, cells: int) -> float:
 def _measure_without_lines(
     a: Fingerprint, b: Fingerprint, link: Link, disguised: bool
 ) -> Measure | None:
-    x, y = a.tensors[link.a.name], b.tensors[link.b.name]
+    x, y = link.tensors(a, b)
     if link.is_plain and x.hash == y.hash and link.a.axis == link.b.axis:
         return Measure(link, "equal", x.norm**2, y.norm**2, 0.0, y.rows, 0)
     if x.is_vector:
@@ -220,7 +122,7 @@ class _Totals(NamedTuple):
 
 def _measure_matrices(a: Fingerprint, b: Fingerprint, link: Link, axes: list[_Totals]) -> Measure:
     """`axes` has the link's own axis first."""
-    x, y = a.tensors[link.a.name], b.tensors[link.b.name]
+    x, y = link.tensors(a, b)
     lines, differing, changed, _, _, squared_norm_a, squared_norm_b, noise_a, noise_b = axes[0]
     squared_distance = sum([axis.distance for axis in axes]) / len(axes)
     cells = BINS * sum([axis.lines for axis in axes])
@@ -229,14 +131,14 @@ def _measure_matrices(a: Fingerprint, b: Fingerprint, link: Link, axes: list[_To
         views = [_view(a, b, link, place) for place in range(len(axes))]
         squared_distance = _distance_by_angle(views, squared_norm_a, squared_norm_b)
 
-    confidence_factor = _confidence_factor(x, cells)
+    margin = error_margin(x, cells)
     floor = th.RESOLUTION**2 * squared_norm_a
-    allowed = (tolerance_of(x, y) * confidence_factor) ** 2 * (noise_a + noise_b) + floor
+    allowed = (tolerance_of(x, y) * margin) ** 2 * (noise_a + noise_b) + floor
     # A cast to a coarser float adds that type's whole rounding error, and a widening adds none.
     # A distance between the two is therefore an edit.
     finer, coarser = sorted((noise_a, noise_b))
     least = finer / th.ROUNDING_SHARE + floor
-    most = th.ROUNDING_SHARE * coarser / confidence_factor**4
+    most = th.ROUNDING_SHARE * coarser / margin**4
     alike = is_rounded_alike(a, b, link)
     is_edit = are_floats(x, y) and (least < squared_distance < most or alike)
 
@@ -259,8 +161,7 @@ def _measure_matrices(a: Fingerprint, b: Fingerprint, link: Link, axes: list[_To
 
 def _view(a: Fingerprint, b: Fingerprint, link: Link, place: int) -> tuple[Lines, Lines]:
     """The lines on the link's own axis (0), or on the other (1)."""
-    view = link.across() if place else link
-    return view.a.load(a), view.b.load(b)
+    return (link.across() if place else link).load(a, b)
 
 
 def _distance_by_angle(
@@ -273,10 +174,6 @@ def _distance_by_angle(
     norm_a, norm_b = math.sqrt(squared_norm_a), math.sqrt(squared_norm_b)
     chords = (squared(b.sketches / norm_b - a.sketches / norm_a).sum() for a, b in views)
     return (norm_b - norm_a) ** 2 + norm_a * norm_b * float(sum(chords)) / len(views)
-
-
-def _has_exact_noise(x: TensorSummary, y: TensorSummary) -> bool:
-    return x.decoder.has_exact_noise and y.decoder.has_exact_noise and not are_floats(x, y)
 
 
 def _scales(norms_a: Floats, norms_b: Floats) -> Floats:
@@ -299,29 +196,34 @@ def _values(model: Fingerprint, piece: Piece) -> Doubles:
 
 
 def _measure_vectors(a: Fingerprint, b: Fingerprint, link: Link, disguised: bool) -> Measure:
-    x, y = a.tensors[link.a.name], b.tensors[link.b.name]
+    x, y = link.tensors(a, b)
     left, right = _values(a, link.a), _values(b, link.b)
-    errors = np.abs(right - left)
+    errors = right - left
     squared_distance = float(errors @ errors)
-    state: State = "changed"
+    state: State
     if squared_distance == 0 and not link.is_plain:
         state = "equal"
     elif x.name != y.name and (
         is_round_trip(left, y.name, right) or is_round_trip(right, x.name, left)
     ):
         state, squared_distance = "equal", 0.0
-    elif x.storage == y.storage and x.decoder.is_float:
-        pass
-    elif are_floats(x, y):
-        _, exponents = np.frexp(np.maximum(np.abs(left), np.abs(right)))
-        half_steps = sum(2.0 ** -(t.decoder.significand_bits + 1) for t in (x, y))
-        if (errors <= np.ldexp(half_steps, exponents) + SMALLEST_STEP).all():
-            state = "rounded"
-    elif squared_distance <= th.LINE_TOLERANCE**2 * (x.noise**2 + y.noise**2):
-        state = "rounded"
+    else:
+        state = "rounded" if _is_rounding(x, y, left, right) else "changed"
     # Under a disguise, values in another order say nothing of how far the vector moved.
     is_lined_up = squared_distance < th.LINED_UP * len(left) * float(left.var())
     squared_norms = float(left @ left), float(right @ right)
     if disguised and state == "changed" and not is_lined_up:
         return Measure(link, state, *squared_norms, None, 1, None)
     return Measure(link, state, *squared_norms, squared_distance, 1, int(state == "changed"))
+
+
+def _is_rounding(x: TensorSummary, y: TensorSummary, left: Doubles, right: Doubles) -> bool:
+    """Whether the values of two vectors differ by no more than their storage types round."""
+    errors = np.abs(right - left)
+    if not are_floats(x, y):
+        return float(errors @ errors) <= th.LINE_TOLERANCE**2 * (x.noise**2 + y.noise**2)
+    if x.storage == y.storage:
+        return False
+    _, exponents = np.frexp(np.maximum(np.abs(left), np.abs(right)))
+    half_steps = sum(2.0 ** -(t.decoder.significand_bits + 1) for t in (x, y))
+    return bool((errors <= np.ldexp(half_steps, exponents) + SMALLEST_STEP).all())

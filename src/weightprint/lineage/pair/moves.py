@@ -32,7 +32,7 @@ def is_rounded_alike(a: Fingerprint, b: Fingerprint, link: Link) -> bool:
     An adapter's sum was never rounded, and its merge was. That sum keeps the kurtosis of its base,
     which tells the base from the merge.
     """
-    x, y = a.tensors[link.a.name], b.tensors[link.b.name]
+    x, y = link.tensors(a, b)
     has_adapter = (a.hints.claimed_relation == "adapter") != (b.hints.claimed_relation == "adapter")
     is_alike = x.storage == y.storage and not link.is_factored
     return is_alike and (not has_adapter or x.kurtosis == y.kurtosis)
@@ -79,7 +79,7 @@ class Moves:
         """Which lines differ beyond storage rounding."""
         (a, b), changed = self._models, self.differ.copy()
         for link, runs in self.runs.items():
-            x, y = a.tensors[link.a.name], b.tensors[link.b.name]
+            x, y = link.tensors(a, b)
             is_alike = is_rounded_alike(a, b, link)
             for lines in () if is_alike and x.decoder.is_float else map(self.lines, runs):
                 mostly_equal = 2 * np.count_nonzero(changed[lines]) <= lines.stop - lines.start

@@ -50,7 +50,7 @@ def _is_base(found: Alignment, lines: LineChanges, side: str) -> bool:
 
     The norms of that sum are estimates that all lean one way, as they would after a removal.
     """
-    x, y = found.a.tensors[lines.link.a.name], found.b.tensors[lines.link.b.name]
+    x, y = lines.link.tensors(found.a, found.b)
     other = found.b if side == "a" else found.a
     return other.hints.claimed_relation == "adapter" and x.kurtosis == y.kurtosis
 
@@ -69,7 +69,7 @@ def _is_beyond_chance(changes: list[LineChanges]) -> bool:
 
 def _lost_small_weights(found: Alignment, lines: LineChanges) -> bool:
     """Whether Σw⁴ changed as little, for the change in Σw², as it does when small weights go."""
-    x, y = found.a.tensors[lines.link.a.name], found.b.tensors[lines.link.b.name]
+    x, y = lines.link.tensors(found.a, found.b)
     quartic = y.kurtosis * y.norm**4 - x.kurtosis * x.norm**4
     quadratic = (y.norm**2 - x.norm**2) * max(x.norm, y.norm) ** 2
     return x.size == y.size and quadratic != 0 and -1 < quartic / quadratic < th.PRUNED_QUARTIC

@@ -16,7 +16,7 @@ from weightprint.formats.roles import Role, roles_of
 from weightprint.grouping import grouped
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.layers import layer_of
-from weightprint.lineage.match.links import Link
+from weightprint.lineage.match.links import Link, swapped
 from weightprint.lineage.statistics import Doubles, squared
 
 ATTENTION_READERS = ("q", "k", "v", "qkv")
@@ -41,7 +41,7 @@ class Unsmoothed:
 def unsmooth(a: Fingerprint, b: Fingerprint, links: list[Link]) -> dict[Link, Unsmoothed]:
     """The links that took part in a smoothing, whichever side is the quantized one."""
     found: dict[Link, Unsmoothed] = {}
-    for original, copy, turned in ((a, b, links), (b, a, [link.swapped() for link in links])):
+    for original, copy, turned in ((a, b, links), (b, a, swapped(links))):
         if all(tensor.decoder.is_float for tensor in copy.tensors.values()):
             continue
         roles, given = roles_of(original.tensors), dict(zip(turned, links, strict=True))
@@ -150,7 +150,7 @@ class _Layer:
     ) -> Unsmoothed:
         """Hold diag(outputs)·B against A·diag(inputs). The outputs' scales come with errors."""
         rows, columns = _by_rows(link), _by_rows(link).across()
-        a, b = rows.a.load(self.original), rows.b.load(self.copy)
+        a, b = rows.load(self.original, self.copy)
         a_columns = columns.a.load(self.original)
         across = np.ones(len(a_columns)) if inputs is None else inputs
         down, doubt = outputs or (np.ones(len(b)), np.zeros(len(b)))

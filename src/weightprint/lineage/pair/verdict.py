@@ -34,7 +34,9 @@ def count_matches(matching: Matching) -> Matches:
     by_norms = [link for link in matching.links if link.basis != "sketch"]
     strong = [link for link, z in proofs if z > th.LONE_Z]
     strong += [link for link in by_norms if link.cosine > th.LONE_PROFILE]
-    in_a, in_b = (bool(proofs) or any(is_learned(x, t) for t in matrices_of(x)) for x in (a, b))
+    in_a, in_b = (
+        bool(proofs) or any(is_learned(x, t.name) for t in matrices_of(x)) for x in (a, b)
+    )
     return Matches(
         matrices=(len(matrices_of(a)), len(matrices_of(b))),
         unread=(unread_share(a), unread_share(b)),
@@ -58,10 +60,10 @@ def _proofs(matching: Matching) -> Iterator[tuple[Link, float]]:
     a, b = matching.a, matching.b
     seen: set[str] = set()
     for link in sorted(matching.links, key=lambda link: -link.cosine):
-        x, y = a.tensors[link.a.name], b.tensors[link.b.name]
+        x, y = link.tensors(a, b)
         if link.basis == "sketch" and not seen & {x.hash, y.hash}:
-            z = agreement(link.a.load(a), link.b.load(b)).z
-            if z > th.MATCH_Z and is_learned(a, x) and is_learned(b, y):
+            z = agreement(*link.load(a, b)).z
+            if z > th.MATCH_Z and is_learned(a, x.name) and is_learned(b, y.name):
                 seen |= {x.hash, y.hash}
                 yield link, z
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from weightprint.fingerprint.model import Fingerprint, Lines
-from weightprint.formats.encodings.base import Floats
+from weightprint.formats.encodings.base import Floats, ceil_div
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.evidence import OneWayChanges
 from weightprint.lineage.match.experts import has_experts
@@ -32,7 +32,7 @@ def with_width(facts: OneWayChanges, found: Alignment) -> OneWayChanges:
     is_a = sides == {"a"}
     links = [link if is_a else link.swapped() for link in found.narrowed if link.basis == "sketch"]
     wide, narrow = (a, b) if is_a else (b, a)
-    sampled = links[:: -(-len(links) // SAMPLED) or 1]
+    sampled = links[:: ceil_div(len(links), SAMPLED) or 1]
     # A position table's few values must not outvote the token table's.
     sizes = [wide.tensors[link.a.name].size for link in sampled]
     shares: dict[str | None, float] = defaultdict(float)
@@ -50,9 +50,9 @@ def with_width(facts: OneWayChanges, found: Alignment) -> OneWayChanges:
 
 def _kept_other_lines(found: Alignment) -> bool:
     """Whether two models of one width only seem permuted: each has lines that the other lacks."""
-    moved = [x for x in found.links if x.basis == "sketch" and any(p.is_reordered for p in x.ends)]
+    moved = [x for x in found.links if x.basis == "sketch" and x.is_reordered]
     link = max(moved, key=lambda x: found.b.tensors[x.b.name].size, default=None)
-    return link is not None and _has_own_lines(link.a.load(found.a), link.b.load(found.b))
+    return link is not None and _has_own_lines(*link.load(found.a, found.b))
 
 
 def _extra_lines(wide: Fingerprint, narrow: Fingerprint, link: Link) -> str | None:
@@ -69,7 +69,10 @@ def _extra_lines(wide: Fingerprint, narrow: Fingerprint, link: Link) -> str | No
     # Padding leaves the old lines where they were, so there the new ones must look just like them.
     is_in_place = np.mean(index == np.arange(len(index))) > th.PADDED_IN_PLACE
     most_size, most_scatter = th.LIKE_KEPT_IN_PLACE if is_in_place else th.LIKE_KEPT
-    (size, scatter), (kept_size, kept_scatter) = _spread(extra.norms), _spread(kept.norms)
+    (size, scatter), (kept_size, kept_scatter) = (
+        _size_and_scatter(extra.norms),
+        _size_and_scatter(kept.norms),
+    )
     # Independent values give norms whose relative standard deviation is 1/√(2·length).
     is_drawn = is_in_place and scatter * np.sqrt(2 * link.a.length(wide)) < th.DRAWN_SCATTER
     is_alike = _within(size, kept_size, most_size) and _within(scatter, kept_scatter, most_scatter)
@@ -84,7 +87,7 @@ def _has_own_lines(kept: Lines, narrow: Lines) -> bool:
     return bool(np.mean(gaps > least) > th.MOVED_SHARE)
 
 
-def _spread(norms: Floats) -> tuple[float, float]:
+def _size_and_scatter(norms: Floats) -> tuple[float, float]:
     """The median, and the relative standard deviation that the interquartile range implies."""
     low, middle, high = np.quantile(norms, [0.25, 0.5, 0.75]).tolist()
     return middle, (high - low) / 1.349 / (middle or 1)

@@ -59,7 +59,7 @@ def hold_against(model: Fingerprint, sample: Fingerprint) -> tuple[Verdict, dict
         return verdict, {}
     cosines: dict[str, float] = {}
     for link in matching.links:
-        a, b = link.a.load(model), link.b.load(sample)
+        a, b = link.load(model, sample)
         found = cosine(
             squared(a.sketches).sum(), squared(b.sketches).sum(), line_distances(a, b).sum()
         )

@@ -50,7 +50,7 @@ class Borrowing:
 
 def find_borrowing(ancestor: Fingerprint, model: Fingerprint, relative: Fingerprint) -> Borrowing:
     own, other = (Alignment.complete(search(ancestor, each)) for each in (model, relative))
-    cosines = list(change_cosines(own, other))
+    cosines = list(_change_cosines(own, other))
     return Borrowing(
         copied=_copied(own, relative),
         cosines=dict(_excesses(ancestor, cosines)),
@@ -68,11 +68,11 @@ def _copied(own: Alignment, relative: Fingerprint) -> tuple[str, ...]:
         name
         for name, tensor in own.b.tensors.items()
         if name in changed and tensor.hash in theirs and not is_constant(tensor)
-        if not is_testable(tensor) or is_learned(own.b, tensor)
+        if not is_testable(tensor) or is_learned(own.b, name)
     )
 
 
-def change_cosines(own: Alignment, other: Alignment) -> Iterator[Cosine]:
+def _change_cosines(own: Alignment, other: Alignment) -> Iterator[Cosine]:
     """For each matrix that the relative changed. Both alignments have the ancestor as `a`."""
     changed = (m.link for m in other.measures if m.state == "changed" and m.link.basis == "sketch")
     theirs = grouped((link for link in changed if not link.is_factored), lambda link: link.a.name)
@@ -132,7 +132,7 @@ def _change(found: Alignment, link: Link, lines: Indices) -> tuple[Doubles, list
 
 
 def _excesses(ancestor: Fingerprint, cosines: list[Cosine]) -> Iterator[tuple[str, float]]:
-    for label, group in cosine_groups(ancestor, cosines).items():
+    for label, group in _cosine_groups(ancestor, cosines).items():
         median = float(np.median([cosine.value for cosine in group]))
         error = 1 / math.sqrt(BINS * sum(cosine.lines for cosine in group))
         limit = th.SHARED_TRUNK if len(group) == len(cosines) else th.BORROWED_PART
@@ -140,7 +140,7 @@ def _excesses(ancestor: Fingerprint, cosines: list[Cosine]) -> Iterator[tuple[st
             yield label, median
 
 
-def cosine_groups(ancestor: Fingerprint, cosines: list[Cosine]) -> dict[str, list[Cosine]]:
+def _cosine_groups(ancestor: Fingerprint, cosines: list[Cosine]) -> dict[str, list[Cosine]]:
     """All the matrices, and those of each layer, projection and shape, if there are several."""
     groups: dict[str, list[Cosine]] = defaultdict(list)
     for cosine in cosines:

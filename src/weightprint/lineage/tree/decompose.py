@@ -20,7 +20,7 @@ from .methods import Recipe
 from .paths import Paths
 
 
-def explains(parts: list[Fit]) -> bool:
+def _explains(parts: list[Fit]) -> bool:
     return bool(sum(part.squared_distance for part in parts) <= Fit.total(parts).slack)
 
 
@@ -44,6 +44,7 @@ def decompose(name: str, model: Fingerprint, parents: Mapping[str, Fingerprint])
     layers = {key: Fit.total([fit for _, fit in groups[key]]) for key in sorted(groups)}
     whole = Fit.total(list(layers.values()))
     recipe = _recipe(name, {**parents, name: model})
+    matrices = [fit for _, fit in fits]
     merge = Merge(
         model=name,
         weights={},
@@ -62,12 +63,12 @@ def decompose(name: str, model: Fingerprint, parents: Mapping[str, Fingerprint])
     return replace(
         merge,
         weights=named(whole),
-        explained=bool(recipe.parents) or explains([fit for _, fit in fits]),
+        explained=bool(recipe.parents) or _explains(matrices),
         layers=tuple(
             LayerMix(stack=s, layer=n if n >= 0 else None, weights=named(x), residual=x.residual)
             for (s, n), x in layers.items()
         ),
-        evidence=(*recipe.evidence, *_remarks(whole, [fit for _, fit in fits], recipe)),
+        evidence=(*recipe.evidence, *_remarks(whole, matrices, recipe)),
     )
 
 
@@ -93,14 +94,14 @@ def _counterparts(parent: Fingerprint, model: Fingerprint) -> Iterator[tuple[str
 def _remarks(whole: Fit, matrices: list[Fit], recipe: Recipe) -> Iterator[str]:
     nearest = math.sqrt(max(whole.distances[-1, :-1].min(), 0) / (whole.products[-1, -1] or 1))
     sizes = f"residual {whole.residual:.2g}; drift from the nearest parent {nearest:.2g}"
-    if explains([whole]):
+    if _explains([whole]):
         yield f"One set of weights explains all {len(matrices)} matrices ({sizes})."
-    elif recipe.parents or explains(matrices):
+    elif recipe.parents or _explains(matrices):
         yield f"The parents explain the model, with weights that vary by layer ({sizes})."
     else:
         yield f"The parents do not explain it ({sizes}): one is missing, or it was trained further."
         yield "The weights are only the closest fit. TIES and DARE show only beside their base."
-    if explains(matrices) and not (recipe.parents or recipe.evidence):
+    if _explains(matrices) and not (recipe.parents or recipe.evidence):
         yield "The fit shows no merge: a copy, a checkpoint or a merge's own parent fits so too."
     if not whole.is_determined:
         yield "Two parents hold the same values, so only the sum of their weights is known."

@@ -54,9 +54,7 @@ class Fit:
     @property
     def distances(self) -> Doubles:
         """The pairwise squared distances among them."""
-        lengths = np.diag(self.products)
-        distances: Doubles = lengths[:, None] + lengths - 2 * self.products
-        return distances
+        return distances_from(self.products)
 
     @property
     def slack(self) -> float:
@@ -74,6 +72,20 @@ class Fit:
         """With the model scaled so that the weights add up to 1. SLERP's add up to more."""
         scales = np.append(np.ones(len(self.products) - 1), 1 / (self.weights.sum() or 1))
         return Fit(self.products * np.outer(scales, scales), self.noise)
+
+
+def distances_from(products: Doubles) -> Doubles:
+    """The squared distances among vectors with this Gram matrix: ‖u‖² + ‖v‖² − 2·u·v."""
+    lengths = np.diag(products)
+    distances: Doubles = lengths[:, None] + lengths - 2 * products
+    return distances
+
+
+def products_from(distances: Doubles, origin: int) -> Doubles:
+    """The inverse: the Gram matrix of the points, as vectors from the one at place `origin`."""
+    lengths = distances[origin]
+    products: Doubles = (lengths[:, None] + lengths - distances) / 2
+    return products
 
 
 def affine(offsets: Doubles) -> Doubles:

@@ -240,6 +240,8 @@ def _from_vectors(paths: Paths, names: list[str]) -> tuple[MergeMethod | None, s
         large += int(telling.sum())
         lost += int((telling & (own * changes <= 0)).sum())
     why = f"It lacks {lost:,} of {large:,} large changes to their vectors"
-    if large >= th.LEADING_CHANGES and lost > th.DARE_LOSS * large:
+    if large < th.LEADING_CHANGES:
+        return None, why
+    if lost > th.DARE_LOSS * large:
         return "dare", why
-    return ("ties" if large >= th.LEADING_CHANGES and lost < th.TIES_LOSS * large else None), why
+    return ("ties" if lost < th.TIES_LOSS * large else None), why

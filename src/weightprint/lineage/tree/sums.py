@@ -10,7 +10,16 @@ from weightprint.lineage import thresholds as th
 from weightprint.lineage.match.layers import layer_of
 from weightprint.lineage.statistics import Doubles
 
-from .fit import Estimate, Fit, affine, bin_products, offsets_of, structure
+from .fit import (
+    Estimate,
+    Fit,
+    affine,
+    bin_products,
+    distances_from,
+    offsets_of,
+    products_from,
+    structure,
+)
 from .methods import Recipe, weighted_sum
 from .paths import Paths
 
@@ -61,11 +70,8 @@ def _stretched(distances: Doubles) -> Doubles:
 
     The convex hull then holds the sums of task vectors whose weights add up to more than 1.
     """
-    inner = (distances[0, :, None] + distances[0] - distances) / 2
     scales = np.append(np.full(len(distances) - 1, th.LONGEST_TASK_VECTOR), 1)
-    inner *= np.outer(scales, scales)
-    stretched: Doubles = np.diag(inner)[:, None] + np.diag(inner) - 2 * inner
-    return stretched
+    return distances_from(products_from(distances, 0) * np.outer(scales, scales))
 
 
 def _surrounding(paths: Paths, name: str, others: Sequence[str], base: str | None) -> list[str]:
@@ -139,9 +145,8 @@ def _nearest_mixture(distances: Doubles) -> tuple[list[int], float]:
 
     This is Wolfe's minimum-norm-point algorithm, on a matrix of squared distances.
     """
-    reach = distances[-1, :-1]
-    offsets = (reach[:, None] + reach - distances[:-1, :-1]) / 2
-    chosen, weights = [int(reach.argmin())], np.ones(1)
+    offsets = products_from(distances, -1)[:-1, :-1]
+    chosen, weights = [int(distances[-1, :-1].argmin())], np.ones(1)
     for _ in range(2 * MAX_PARENTS):
         pulls = offsets[:, chosen] @ weights
         if len(chosen) == MAX_PARENTS or pulls.min() >= 0.99 * weights @ pulls[chosen]:
