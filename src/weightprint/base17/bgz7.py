@@ -144,7 +144,7 @@ def _shape(parts: Sequence[Matrix], name: str) -> tuple[int, ...]:
 
 
 async def read_records(file: File) -> list[Record]:
-    """Raises `FormatError` unless the file ends between two records.
+    """List a file's records. Raises `FormatError` if it is malformed or ends inside one.
 
     The count in the header may be too high: the original indexer counts skipped tensors too.
     """

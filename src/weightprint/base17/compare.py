@@ -1,4 +1,4 @@
-"""Compare two bgz7 files by L1, and say no more than 17 rounded means a row can tell."""
+"""Compare two bgz7 files by L1 distance. That gives a verdict, but no kind or direction."""
 
 import math
 from collections import Counter
@@ -107,7 +107,10 @@ async def compare_bgz7(
     settings: Settings | None,
     shift_threshold: float | None,
 ) -> Pair:
-    """Two passes of bounded memory: the second counts rows against the drift of the first."""
+    """Compare two bgz7 files in two passes of bounded memory.
+
+    The first measures the drift, and the second counts the rows that moved by more.
+    """
     async with AsyncExitStack() as stack:
         sources = (open_source(spec, credentials, settings=settings) for spec in (a, b))
         files = [await _selected(await stack.enter_async_context(source)) for source in sources]
@@ -174,13 +177,19 @@ async def _blocks(files: Sequence[File], match: _RecordPair) -> AsyncIterator[tu
 
 
 def _signs(rows: Rows) -> Rows:
-    """Which bins stand above the others. What a whole row or bin shares, strangers may too."""
+    """The sign of each bin after one step of median polish, by row and then by bin.
+
+    Unrelated models may share what a whole row or a whole bin has in common.
+    """
     rows = rows - np.median(rows, axis=1, keepdims=True)
     return np.sign(rows - np.median(rows, axis=0))
 
 
 async def _count_shifted(files: Sequence[File], match: _RecordPair, threshold: float) -> RowCount:
-    """A row is held against its record's mean row, since one row's own bins may all round to 0."""
+    """Count the rows that moved by over `threshold` times the record's mean L1 norm of a row.
+
+    A row's own norm will not do, since its bins may all round to 0.
+    """
     shifted = 0
     async for left, right in _blocks(files, match):
         distances = np.abs(right - left).sum(axis=1)

@@ -34,7 +34,7 @@ class ShardOutput:
 
 
 def shard_outputs(folder: str, checkpoint: Checkpoint) -> dict[str, ShardOutput]:
-    """Each is named for its shard. A pipeline's component becomes part of that name."""
+    """The output for each shard, named after its file and a pipeline's component."""
     if (path := local_path(folder)) is None:
         raise UsageError(f"bgz7 must be a folder on a disk, not {public_form(folder)}")
     root, shapes = path.absolute(), stored_shapes(checkpoint)

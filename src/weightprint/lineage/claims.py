@@ -1,4 +1,4 @@
-"""Hold what is claimed of a model's origin against its family tree. A claim is never evidence."""
+"""Check claims of a model's origin against its family tree. A claim is never evidence."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ UNCATALOGUED: tuple[ClaimStatus, str] = "unchecked", "The claimed parent is not 
 def judge(
     found: Ancestry, claimed: Assertion, others: Sequence[Assertion] = (), pair: Pair | None = None
 ) -> Claim:
-    """The one judgement of a claim, once the tree has its declared edges.
+    """Give a claim its status and reason. The tree must already have its declared edges.
 
     Args:
         others: Every claim in the family.
@@ -68,7 +68,7 @@ def _judged(
 
 
 def judge_root(found: Ancestry, model: str) -> Claim:
-    """The claim that a model has no parent."""
+    """Judge the claim that a model has no parent."""
     parents = [n for n in found.edges_into(model) if found.descends(model, n, measured=True)]
     reason = (
         f"The weights show {parents[0]} above it." if parents else "No model is shown above it."
@@ -78,7 +78,7 @@ def judge_root(found: Ancestry, model: str) -> Claim:
 
 
 def objection(pair: Pair, relation: str | None) -> str | None:
-    """What the two alone show to be false, whatever their family."""
+    """Why the pair alone contradicts a claim of this relation, or None if it does not."""
     if pair.verdict != "related":
         return "No weights are shared with the claimed parent."
     # AWQ and its like rescale channels as they quantize, and converters drop unused heads.
@@ -91,7 +91,7 @@ def objection(pair: Pair, relation: str | None) -> str | None:
 
 
 def looks_later(found: Ancestry, pair: Pair) -> bool:
-    """Whether `a` is downstream of `b`, once their family has had its say."""
+    """Whether `a` is downstream of `b`, by the direction that their family's tree gives."""
     return next(found.directed([pair])).upstream == "b"
 
 
@@ -125,7 +125,7 @@ def doubt(found: Ancestry, claimed: Assertion, others: Sequence[Assertion]) -> s
 
 
 def lifted(found: Ancestry, claimed: Assertion) -> Assertion:
-    """The same claim of the model's oldest sure ancestor, if the parent looks older than that.
+    """The claim, moved to the model's oldest direct ancestor if the parent looks older still.
 
     A card names the base of a whole run, whose first checkpoint may be too near to show that.
     """
@@ -148,7 +148,10 @@ def co_parents(claimed: Assertion, others: Sequence[Assertion]) -> list[str]:
 
 
 def _is_merged_from(found: Ancestry, claimed: Assertion, others: Sequence[Assertion]) -> bool:
-    """A merge holds part of each parent's change. So does a cousin, but then they all hold it."""
+    """Whether the model holds part of the claimed parent's change, as a merge of it would.
+
+    A cousin holds part of it too, but then so do the merge's other parents.
+    """
     rest = [name for name in co_parents(claimed, others) if name in found.names]
     return (
         claimed.relation == "merge"
@@ -161,7 +164,10 @@ def _is_merged_from(found: Ancestry, claimed: Assertion, others: Sequence[Assert
 def _nearer_relative(
     found: Ancestry, claimed: Assertion, others: Sequence[Assertion]
 ) -> str | None:
-    """One that could be the parent in place of the claimed one, and descends from neither."""
+    """A relative that is nearer than the claimed parent, and could be the parent in its place.
+
+    Descendants of the model and of the claimed parent are not considered.
+    """
     model, parent = claimed.model, claimed.parent
     younger = {found.original(name) for name in (model, parent, *co_parents(claimed, others))}
     links = [(found.original(each.parent), found.original(each.model)) for each in others]
@@ -184,5 +190,5 @@ def _nearer_relative(
 
 
 def separation(pair: Pair) -> float:
-    """1 − cosine, which goes with the squared drift. Where it is unknown, as far as can be."""
+    """1 − cosine, which grows with the squared drift. It is 1 where the cosine is unknown."""
     return 1 if pair.similarity is None else 1 - pair.similarity

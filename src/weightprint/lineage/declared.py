@@ -1,4 +1,4 @@
-"""Add to a tree the edges that claims point, where the weights allow them."""
+"""Add to a tree the edges that are only claimed, where the weights allow them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -13,13 +13,16 @@ SAYS: dict[ClaimOrigin, str] = {
     "run": "Their run's trainer_state.json orders them",
     "card": "Its card or config names it",
 }
-"""In the order in which claims may add edges."""
+"""The reason given for each origin of a claim. Earlier origins add their edges first."""
 
 
 def declare_edges(
     found: Ancestry, assertions: Sequence[Assertion], roots: Collection[str] = ()
 ) -> None:
-    """A measured edge that is claimed too gets the basis `both`."""
+    """Add the claimed edges to `found`, and put undirected relatives below the declared roots.
+
+    A measured edge that is claimed too gets the basis `both`.
+    """
     known = [each for each in assertions if each.is_catalogued and each.parent in found.names]
     for each in sorted(known, key=lambda each: list(SAYS).index(each.origin)):
         if claims.objection(found.pair(each.parent, each.model), each.relation):
@@ -36,7 +39,7 @@ def declare_edges(
 
 
 def _without_descendants(found: Ancestry, fork: UnseenFork) -> UnseenFork:
-    """What descends from another member needs no unseen parent to explain their shared change."""
+    """The fork without those of its models that descend from another of them."""
     apart = (n for n in fork.models if not any(found.descends(n, each) for each in fork.models))
     return replace(fork, models=tuple(apart))
 
@@ -44,6 +47,7 @@ def _without_descendants(found: Ancestry, fork: UnseenFork) -> UnseenFork:
 def _add(
     found: Ancestry, claimed: Assertion, others: Sequence[Assertion], roots: Collection[str]
 ) -> None:
+    """Add one claimed edge, unless a root, another parent or the weights speak against it."""
     model, parent = claimed.model, claimed.parent
     is_copy = found.original(parent) == found.original(model)
     is_root = model in roots if is_copy else found.original(model) in map(found.original, roots)

@@ -9,6 +9,7 @@ WEAKEST_FIRST: tuple[Basis, ...] = ("declared", "measured", "both")
 
 
 def descendants(found: Ancestry, model: str) -> Iterator[Descendant]:
+    """The models below this one in the tree, each with the weakest basis on its path."""
     for name in found.names:
         if name != model and (path := found.paths(name).get(found.original(model))):
             basis = min((edge.basis for edge in path), key=WEAKEST_FIRST.index)

@@ -1,4 +1,4 @@
-"""Tests on sketches: do these lines hold the same learned values?"""
+"""Statistics of sketches, and the facts about one model that every comparison needs."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -33,6 +33,7 @@ class Shaped(Protocol):
 
 
 def is_testable(tensor: Shaped) -> bool:
+    """Whether a matrix has enough rows and columns to match another beyond chance."""
     return tensor.rows >= th.MIN_LINES and tensor.columns >= th.MIN_LINES
 
 
@@ -70,12 +71,15 @@ def unit(vectors: Floats) -> Floats:
 
 
 def directions(lines: Lines) -> Floats:
-    """Sketches without the line's norm, which strangers can share (token frequency sets it)."""
+    """Each line's sketch over its norm. Unrelated models can share norms, by token frequency."""
     return lines.sketches / np.where(lines.norms > 0, lines.norms, 1).astype(np.float32)[:, None]
 
 
 def standardized(lines: Lines) -> Floats:
-    """Directions without what any two matrices may have in common: a mean line and a diagonal."""
+    """Directions without their mean line and diagonal, with each bin scaled to length 1.
+
+    Any two matrices may have a mean line and a diagonal in common.
+    """
     cells = directions(lines)
     cells -= np.einsum("ij->j", cells) / len(cells)  # `mean` takes four times as long.
     positions = np.arange(len(cells))
@@ -127,6 +131,7 @@ def is_learned(model: Fingerprint, name: str) -> bool:
 
 
 def _is_smooth(cells: Floats) -> bool:
+    """Whether neighbouring lines correlate: the autocorrelation at lag 1."""
     return abs(float(np.vdot(cells[1:], cells[:-1]))) > th.SMOOTH * float(np.vdot(cells, cells))
 
 
@@ -151,7 +156,7 @@ def norm_profile(norms: Floats) -> Floats:
 
 
 def relative(squared_distance: float, squared_norm: float) -> float | None:
-    """Drift from squared norms. A change to an all-zero tensor has none."""
+    """The drift ‖B − A‖ / ‖A‖ from the squares of both. None if only ‖A‖ is 0."""
     if not squared_norm:
         return None if squared_distance else 0.0
     return math.sqrt(squared_distance / squared_norm)
@@ -186,6 +191,7 @@ def line_distances(a: Lines, b: Lines) -> Doubles:
 
 @once_per_model
 def unread_share(model: Fingerprint) -> float:
+    """The share of a model's weights that could not be decoded."""
     unread = sum(tensor.unread_values for tensor in model.skipped)
     return unread / max(unread + sum(tensor.size for tensor in model.tensors.values()), 1)
 

@@ -1,4 +1,7 @@
-"""The reasoning diff: shifted rows by layer and projection, their truth values, the scaffold."""
+"""Count the shifted rows by layer and projection: the Base17 indexer's "reasoning diff".
+
+Each count has a NARS truth value: frequency = shifted / rows, and confidence = rows / (rows + 1).
+"""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -8,7 +8,7 @@ from .links import Link, Matching, swapped
 
 
 def drop_second_copies(matching: Matching) -> None:
-    """Unlink the tensors under a prefix of their own that only repeat what kept its name."""
+    """Unlink the tensors that repeat others under a new prefix, such as `model_ema.`."""
     links = matching.links
     if not any(link.is_renamed for link in links):
         return
@@ -22,6 +22,7 @@ def _prefix(name: str) -> str:
 
 
 def _repeats(links: list[Link], b: Fingerprint) -> set[int]:
+    """The places of the links that only repeat tensors of `b`, under a prefix that `b` lacks."""
     named = {link.b.name for link in links if not link.is_renamed}
     shared = set(map(_prefix, b.tensors))
     by_prefix = grouped(range(len(links)), lambda place: _prefix(links[place].a.name))

@@ -14,7 +14,7 @@ from .links import Link, LinkedTensors, Matching, dimensions, swapped
 
 
 def match_experts(matching: Matching) -> None:
-    """Where one expert holds a dense matrix, look in the same place of the layer's others."""
+    """Where one expert copies a dense matrix, link it to the layer's other experts too."""
     links = [link for link in matching.links if link.is_renamed]
     matching.offer(_other_experts(matching.a, matching.linked_b, links))
     matching.offer(swapped(_other_experts(matching.b, matching.linked_a, swapped(links))))
@@ -28,7 +28,10 @@ def into_experts(dense: Fingerprint, links: list[Link]) -> list[Link]:
 
 
 def is_upcycled(dense: Fingerprint, links: list[Link]) -> bool:
-    """Whether several experts hold the same lines of `dense`. One alone may have been taken out."""
+    """Whether several experts copy the same lines of `dense`, for more than one matrix.
+
+    A match with a single expert may mean that `dense` was extracted from the other model.
+    """
     matrices = [link for link in into_experts(dense, links) if link.basis != "name"]
     copies = grouped(matrices, lambda link: (link.a.name, str(link.a.index))).values()
     return sum(len({role_of(x.b.name).expert for x in held}) > 1 for held in copies) > 1

@@ -1,4 +1,4 @@
-"""Hold a weight that one model stores as weight norm's two factors against the other's product.
+"""Compare a weight that one model stores as weight norm's two factors with the other's product.
 
 The weight is g·v/‖v‖. The norms of v's lines are in its fingerprint, so nothing is read again.
 """
@@ -20,6 +20,7 @@ GAIN_OF_DIRECTION = {
 
 
 def fold_factors(matching: Matching) -> None:
+    """Where only one model stores a weight as factors, make its link load their product."""
     a, b = matching.a, matching.b
     in_a, in_b = dict(_products(a)), dict(_products(b))
     if not (in_a or in_b):
@@ -65,7 +66,10 @@ def _products(model: Fingerprint) -> Iterator[tuple[str, Piece]]:
 
 
 def _product(model: Fingerprint, name: str, gain: str) -> Piece:
-    """One gain, or one for each place on an axis: the first, or else the last that fits."""
+    """The piece that loads as g·v/‖v‖.
+
+    There is one gain, or one for each place on an axis: the first axis, or else the last that fits.
+    """
     tensor, gains = model.tensors[name], model.values(gain).astype(np.float64)
     is_by_row = len(gains) in (1, tensor.rows)
     piece = Piece(name, "rows" if is_by_row else "columns")

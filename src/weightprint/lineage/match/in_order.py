@@ -70,7 +70,7 @@ def namesakes(matching: Matching) -> Iterator[tuple[TensorSummary, TensorSummary
 
 
 def _simhash_cosine(a: TensorSummary, b: TensorSummary) -> float | None:
-    """cos(π·d/256) for two SimHashes that differ in d bits, if that makes a match."""
+    """cos(π·d/256) for two SimHashes that differ in d bits, or None if that is no match."""
     if a.hash == b.hash:
         return 1.0
     distance = (int(a.simhash, 16) ^ int(b.simhash, 16)).bit_count()
@@ -163,6 +163,7 @@ def _stacked(probes: list[Floats]) -> Floats:
 
 
 def _confirmed(a: Fingerprint, b: Fingerprint, nominees: list[Link]) -> Iterator[Link]:
+    """The nominated links whose lines, all together, agree beyond chance."""
     seen = set()
     for link in nominees:
         key = link.a.name, link.b.name, link.a.axis == link.b.axis

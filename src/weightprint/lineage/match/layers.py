@@ -60,7 +60,7 @@ def _sizes(model: Fingerprint) -> Counter[Layer]:
 
 
 def extra_layers(linked: LinkedTensors, other: Fingerprint, links: list[Link]) -> Extras:
-    """Sort the layers of one model, given the links of its matrices with their own end as `a`."""
+    """Sort one model's layers into shared, unmatched and repeated. It is end `a` of `links`."""
     model = linked.model
     matched = {layer_of(tensor.name) for tensor in matrices_of(model) if tensor.name in linked}
     stacks = {layer[0] for layer in matched if layer}

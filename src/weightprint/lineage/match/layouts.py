@@ -32,7 +32,7 @@ Attention = dict[str, TensorSummary]
 
 
 def match_layouts(matching: Matching) -> None:
-    """Link the layers of one number whose rows agree best in another library's order."""
+    """Link like-numbered layers whose rows agree best in another library's order."""
     a, b = matching.a, matching.b
     matching.offer(without_strays([*_links(a, b), *swapped(_links(b, a))]))
 
@@ -52,7 +52,7 @@ def is_laid_out_unevenly(links: Sequence[Link]) -> bool:
 
 
 def _links(a: Fingerprint, b: Fingerprint) -> Iterator[Link]:
-    """Where `a` has the layout."""
+    """The links in which `a` has the other library's layout."""
     for x, y in product(_modulations(a, SHIFT_FIRST), _modulations(b, SCALE_FIRST)):
         if x.columns == y.columns:
             halves = np.roll(np.arange(x.rows), x.columns)
@@ -71,7 +71,7 @@ def _links(a: Fingerprint, b: Fingerprint) -> Iterator[Link]:
 
 
 def _modulations(model: Fingerprint, endings: tuple[str, ...]) -> list[TensorSummary]:
-    """Those that give a shift and a scale alone."""
+    """The modulation matrices with these endings that give only a shift and a scale."""
     named = (tensor for name, tensor in model.tensors.items() if name.endswith(endings))
     return [tensor for tensor in named if tensor.rows == 2 * tensor.columns][: len(SCALE_FIRST)]
 
@@ -99,6 +99,7 @@ def _link(x: TensorSummary, index: Indices, layout: str, y: TensorSummary) -> Li
 
 
 def _rotary(ours: Attention, theirs: Attention, heads: int | None) -> Iterator[list[Link]]:
+    """For each possible head size, the links that undo interleaved rotary pairs in Q and K."""
     pairs = [(ours[p], theirs[p]) for p in "qk" if p in ours and p in theirs]
     if len(pairs) < 2 or not all(
         ROTARY_PAIRS.search(x.name)
@@ -121,6 +122,7 @@ def _stored(row_order: tuple[int, ...]) -> Indices:
 
 
 def _by_head(ours: Attention, theirs: Attention, groups: int | None) -> Iterator[list[Link]]:
+    """For each possible number of groups, the links that take apart a QKV stored by head."""
     fused = ours.get("qkv")
     parts = [theirs[p] for p in FUSED if p in theirs] or [theirs["qkv"]]
     if not fused or not BY_HEAD.search(fused.name) or BY_HEAD.search(parts[0].name):

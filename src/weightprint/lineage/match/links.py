@@ -41,12 +41,14 @@ class Factor:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Piece:
-    """Lines of a matrix, or values of a vector."""
+    """Some or all of the lines on one axis of a matrix, or of the values of a vector."""
 
     name: str
     axis: Axis = "rows"
     index: slice | Indices | None = None
+    """Which lines, in the order of their counterparts. None for all, as they stand."""
     signs: Floats | None = None
+    """−1 for each line that was negated, and 1 for the others."""
     layout: str = ""
     """Set where `index` only undoes the order in which another library keeps the lines."""
     factor: Factor | None = None
@@ -57,6 +59,7 @@ class Piece:
         return tensor.rows if self.axis == "rows" else tensor.columns
 
     def length(self, model: Fingerprint) -> int:
+        """How many values each line has."""
         tensor = model.tensors[self.name]
         return tensor.columns if self.axis == "rows" else tensor.rows
 
@@ -64,6 +67,7 @@ class Piece:
         return Piece(self.name, ACROSS[self.axis])
 
     def positions(self, model: Fingerprint) -> Indices:
+        """The places of this piece's lines in the whole tensor."""
         everything = np.arange(self.count(model))
         return everything if self.index is None else everything[self.index]
 
@@ -100,7 +104,7 @@ class Link:
 
     @property
     def is_plain(self) -> bool:
-        """Whole tensors, with nothing moved: the other axis lines up too."""
+        """Whether it joins whole tensors with no line moved, so that both axes line up."""
         a, b = self.a, self.b
         return a.index is b.index is None and a.factor is b.factor is None and a.signs is b.signs
 
@@ -131,6 +135,7 @@ class Link:
         return self.a.load(a), self.b.load(b)
 
     def across(self) -> "Link":
+        """The link between the whole tensors along their other axis."""
         return Link(self.a.across(), self.b.across(), self.basis, self.cosine)
 
     def swapped(self) -> "Link":
@@ -155,7 +160,7 @@ class LinkedTensors:
             self.add(Piece(piece.factor.name), cosine)
 
     def rival(self, piece: Piece) -> float | None:
-        """The cosine of the closest link that already holds these lines."""
+        """The highest cosine among the links that already hold these lines, or None."""
         held = self._pieces.get(piece.name, ())
         return max((cosine for other, cosine in held if self._overlap(piece, other)), default=None)
 
@@ -256,7 +261,7 @@ def even_order(count: int) -> Indices:
 
 
 def spread(tensors: Iterable[S], count: int) -> list[S]:
-    """Choose up to `count` tensors: of every shape, and from all depths."""
+    """Choose up to `count` tensors, of every shape and from all depths."""
     ranked = []
     for (rows, columns), group in grouped(tensors, dimensions).items():
         order = even_order(len(group))[:count]

@@ -104,7 +104,7 @@ def match_narrowed(matching: Matching) -> None:
 
 
 def _match_tables(matching: Matching) -> None:
-    """A few tokens more or fewer, at the end, barely change a column's sketch."""
+    """Link token tables of two widths by column. A few more tokens barely change a column."""
     a, b = matching.a, matching.b
     x, y = hidden_lines(a), hidden_lines(b)
     if x and y and matching.is_free(x.name, y.name) and x.count(a) != y.count(b):
@@ -114,6 +114,7 @@ def _match_tables(matching: Matching) -> None:
 
 
 def _along(linked: LinkedTensors, known: Piece, count: int) -> list[Piece]:
+    """The free matrices that have an axis of `count` lines, each in the order of `known`."""
     tensors = spread(linked.free_matrices(), SEARCH_LIMIT)
     pieces = (Piece(tensor.name, axis, known.index) for tensor in tensors for axis in AXES)
     return [piece for piece in pieces if piece.count(linked.model) == count]

@@ -16,7 +16,7 @@ from .nearest import mutual_nearest
 
 
 def match_profiles(matching: Matching) -> None:
-    """Link free matrices whose norms agree along one axis, as it is or as another link found it."""
+    """Link free matrices whose norms agree along one axis, as is or in a known permutation."""
     orders = _known_permutations(matching)
     for known in (True, False):
         free_a, free_b = (spread(free, SEARCH_LIMIT) for free in matching.free_matrices())
@@ -63,7 +63,7 @@ def _alike(matching: Matching, xs: list[Piece], ys: list[Piece]) -> Iterator[Lin
 def _confirmed(
     matching: Matching, links: Iterator[Link], orders: dict[int, Indices]
 ) -> Iterator[Link]:
-    """Keep the links that the other axis confirms. Strangers can share norms through their data."""
+    """Keep the links that the other axis confirms: like data alone can give like norms."""
     for link in links:
         x, y = link.across().load(matching.a, matching.b)
         in_order = float(norm_profile(x.norms) @ norm_profile(y.norms)) > th.SAME_ORDER

@@ -93,6 +93,10 @@ def _likeliest(likeness: Floats) -> Iterator[tuple[int, int]]:
 
 
 def relink(a: Fingerprint, b: Fingerprint, x: Piece, y: Piece) -> Link | None:
+    """Link two whole axes by finding each line of the shorter among those of the longer.
+
+    None if the lines are not found, or if too few were moved or negated.
+    """
     if x.count(a) < y.count(b):
         link = relink(b, a, y, x)
         return link.swapped() if link else None

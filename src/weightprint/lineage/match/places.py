@@ -99,7 +99,7 @@ def _prefixes(a: Collection[str], b: Collection[str]) -> tuple[str, str]:
 
 
 def _untied(model: Fingerprint, names: set[str], other: Fingerprint) -> set[str]:
-    """Those that the other model does not get by tying them to a tensor which it has."""
+    """These names, without the tensors that `other` gets by tying them to one that it has."""
 
     def identity(name: str) -> tuple[str, str]:
         return model.tensors[name].hash, role_of(name).projection

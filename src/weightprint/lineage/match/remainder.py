@@ -30,6 +30,7 @@ from .splits import match_split_biases
 
 
 def match_the_rest(matching: Matching, layers: list[tuple[Layer, Layer]], disguised: bool) -> None:
+    """Link the free tensors: by their matrix, by name or role, by hash, and then by values."""
     matrices = list(matching.links)
     agreeing = sum(
         role_of(link.a.name).projection == role_of(link.b.name).projection for link in matrices
@@ -48,7 +49,7 @@ def match_the_rest(matching: Matching, layers: list[tuple[Layer, Layer]], disgui
 
 
 def _match_biases(matching: Matching) -> None:
-    """A bias is cut or reordered with its matrix."""
+    """Link the biases of matrices that were cut or reordered, in the same way as their lines."""
     for link in list(matching.links):
         if link.basis == "sketch" and not link.is_plain:
             left, right = _bias(matching.a, link.a), _bias(matching.b, link.b)
@@ -153,6 +154,7 @@ def _match_tied(matching: Matching) -> None:
 
 
 def _twins(linked: LinkedTensors, links: list[Link]) -> list[tuple[str, Link]]:
+    """The free tensors outside any layer that equal a linked one, each with that one's link."""
     by_hash = {linked.model.tensors[link.a.name].hash: link for link in links}
     return [
         (tensor.name, by_hash[tensor.hash])

@@ -28,14 +28,14 @@ def match_splits(matching: Matching) -> None:
 
 
 def match_split_biases(matching: Matching) -> None:
-    """The biases of a stack of experts are one matrix, with a column for each output."""
+    """Link the biases of split experts, which are one matrix with a column for each output."""
     a, b, links = matching.a, matching.b, matching.links
     for link in [*_biases(a, b, links), *swapped(_biases(b, a, swapped(links)))]:
         matching.add(link)
 
 
 def _links(a: Fingerprint, b: Fingerprint) -> Iterator[Link]:
-    """Where `a` has the whole matrices, and `b` the parts."""
+    """The links in which `a` has the whole matrices, and `b` the parts."""
     experts = {}
     if b.hints.architecture in GPT_OSS:
         experts = {replace(role_of(name), part=""): t for name, t in b.tensors.items()}

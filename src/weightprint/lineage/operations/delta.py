@@ -17,7 +17,7 @@ CACHED_VALUES = 1 << 17
 SAMPLED_LINES = 16
 CORNER = 256
 SHORTEST_BLOCK = 32
-"""Of the runs of values that quantizers give one scale."""
+"""The fewest values that a quantizer gives one scale."""
 
 
 class LineSums(NamedTuple):

@@ -1,4 +1,4 @@
-"""The tests that give the change to one matrix its sign."""
+"""Classify the change to one matrix: each test looks for the sign of one operation."""
 
 import math
 from dataclasses import replace
@@ -59,6 +59,7 @@ class Examination:
         return next(filter(None, (test() for test in tests)), None) or self._dense()
 
     def _zeroed(self) -> Finding | None:
+        """Pruning: one side has zeros where the other has values, and not through rounding."""
         for side, values, tensor in zip(SIDES, self.delta.sides, self.tensors, strict=True):
             if values.zeroed < th.LEAST_PRUNED * self.size:
                 continue
@@ -101,7 +102,7 @@ class Examination:
         return self.link.b.axis, self.link.b.across().axis
 
     def _lines(self) -> Finding | None:
-        """A few lines changed, and the rest by no more than rounding."""
+        """An edit of lines: a few changed, and the rest by no more than rounding."""
         if self.measure.calibration:
             count = len(self.measure.edited_lines)
             is_few = 0 < count <= th.FEW_LINES * self.measure.lines
@@ -121,14 +122,17 @@ class Examination:
         return None
 
     def _is_too_few_for_training(self, changed: int) -> bool:
-        """Training moves all the lines of a projection, but of a table only those that it sees."""
+        """Whether so few lines rule training out.
+
+        Training moves all the lines of a projection, but of a table only those that it sees.
+        """
         projections = {role_of(piece.name).projection for piece in self.link.ends}
         if "embedding" in projections:
             return changed <= th.FEW_TOKENS and self.tensors[1].rows > LISTED_ROWS
         return changed <= th.FEW_LINES * self.measure.lines and bool(projections & PROJECTIONS)
 
     def _changed(self, lines: LineSums, noise: Doubles, is_alike: bool) -> tuple[int, bool]:
-        """How many lines, or 0 if the others moved too; and whether they stand far apart."""
+        """How many lines changed, or 0 if the others moved too; and whether far beyond rounding."""
         noise = np.maximum(noise, noise.mean()) * self.tolerance**2
         beyond = lines.moved > pair_th.LINE_TOLERANCE**2 * noise
         if is_alike or np.mean(lines.moved > 0) <= th.FEW_LINES:
@@ -153,6 +157,7 @@ class Examination:
         return None
 
     def _projected(self) -> Finding | None:
+        """A few directions were projected out, as in abliteration."""
         is_wide = self.base.width > 2 * th.FEW_DIRECTIONS
         if not is_wide or not self._leading_share(th.FEW_DIRECTIONS) > th.MOSTLY:
             return None
@@ -170,6 +175,7 @@ class Examination:
         return float(energies[:count].sum() / energies.sum()) if self.rank.above else 0.0
 
     def _scaled(self) -> Finding | None:
+        """The matrix was multiplied by one factor, or by one for each line."""
         if self.delta.along**2 > th.MOSTLY * self.norm_a * self.moved:
             factor = 1 + self.delta.along / self.norm_a
             is_decay = th.MOST_DECAY < factor < 1 / th.MOST_DECAY
@@ -181,6 +187,7 @@ class Examination:
         return None
 
     def _dense(self) -> Finding:
+        """Classify a change that no other test fits by its singular values."""
         if not is_testable(self.tensors[1]):
             return replace(self.base, sign="small")
         if self.rank.is_low:

@@ -83,7 +83,7 @@ class Account:
         self.groups = name_operations(*self.models, [*(each.finding for each in read), *others])
 
     def towards(self, side: Side) -> Explanation:
-        """With this side as `b`."""
+        """The explanation with this side as `b`."""
         tables = {
             piece.name
             for piece in (getattr(each.finding.link, side) for each in self.read)
@@ -122,9 +122,10 @@ class Account:
         )
 
     def _upstream(self) -> Side | None:
-        """The side that every operation shows. Else the pair's, unless one goes against it.
+        """The upstream side that every operation shows, or else the pair's unless one disagrees.
 
-        The pair's rests on a change being independent of the weights, or on its being rounding.
+        The pair's direction assumes that the change is independent of the weights, or is rounding.
+        Where that is in doubt, an operation must confirm it.
         """
         shown = {group.upstream for group in self.groups}
         if len(shown) == 1 and None not in shown:

@@ -77,7 +77,7 @@ def line_noise(a: Fingerprint, b: Fingerprint, link: Link) -> tuple[Floats, Floa
 
 
 def from_fingerprints(b: Fingerprint, measure: Measure) -> Finding:
-    """For a vector, which they hold whole, or a matrix that does not line up."""
+    """The finding for a tensor that is not read: a vector, or a matrix that does not line up."""
     link, distance = measure.link, measure.squared_distance
     if distance is None or not b.tensors[link.b.name].is_vector:
         return Finding(link, "unaligned" if measure.state == "changed" else "rounded")

@@ -42,6 +42,7 @@ class Group:
 
 
 def name_operations(a: Fingerprint, b: Fingerprint, findings: Sequence[Finding]) -> list[Group]:
+    """Group the findings by operation. Quantization comes last."""
     changed = [each for each in findings if each.sign != "rounded"]
     groups = list(_changes(a, b, changed))
     return [*groups, *_storage(a, b, findings, is_all=not groups)]

@@ -33,15 +33,18 @@ class Rank(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Rounding:
     noises: tuple[float, ...]
-    """The norm of each side's."""
+    """The norm of each side's rounding error."""
     is_even: bool
     """Whether it is like independent noise. A calibrated quantizer's is not."""
 
     def rank(self, spectrum: Spectrum) -> Rank:
-        """Where one side is much finer, it may have been made from the other, which then adds none.
+        """Count the singular values that stand above rounding.
 
-        Uneven rounding has large singular values of its own, so only its total is known: there
-        the rank is the least that leaves no more than that.
+        A side with much finer rounding may have been made from the other, whose rounding then adds
+        no error.
+
+        Uneven rounding has large singular values of its own, so only its total is known: there the
+        rank is the least that leaves no more than that.
         """
         values, unit = spectrum.values, th.NOISE_EDGE * spectrum.typical * spectrum.edge
         finer, both = math.sqrt(2) * min(self.noises), math.hypot(*self.noises)

@@ -67,6 +67,7 @@ class Alignment:
 
     @classmethod
     def complete(cls, matching: Matching) -> "Alignment":
+        """Link the tensors that `search` left over, and measure every link."""
         a, b = matching.a, matching.b
         fold_factors(matching)
         layers, matrices = map_layers(matching), list(matching.links)
@@ -118,6 +119,7 @@ class Alignment:
 
     @cached_property
     def coverage(self) -> tuple[float, float]:
+        """The share of the values of `a`, and of `b`, that have a related counterpart."""
         replaced = set(self.replaced)
         kept = [link for link in self.links if link not in replaced]
         forwards, backwards = ((x.a, x.b) for x in kept), ((x.b, x.a) for x in kept)
@@ -160,6 +162,7 @@ class Alignment:
 
     @cached_property
     def rescaled(self) -> list[Measure]:
+        """The matrices whose lines were rescaled, if there are at least two."""
         scaled = [m for m in self.measures if m.unscaled_distance is not None]
         # A rescaling that keeps the model's outputs takes two matrices; one alone is an edit.
         return scaled if len(scaled) > 1 else []
@@ -170,6 +173,7 @@ class Alignment:
 
     @cached_property
     def changes(self) -> tuple[Change, ...]:
+        """The structural changes from `a` to `b`."""
         rotated = sum(link.basis == "rotation" for link in self.links) >= th.SEVERAL
         # To pick some lines is one change, in whatever order they were put.
         whole = (x for x in self.links if x.a.count(self.a) == x.b.count(self.b))
@@ -197,6 +201,7 @@ class Alignment:
         return is_rearranged(self.a, self.b, self.links)
 
     def _hides_permutation(self) -> bool:
+        """Whether matrices that only their names link have the same norms in another order."""
         unplaced = [
             link
             for link in self.links
@@ -205,11 +210,13 @@ class Alignment:
         return sum(has_shuffled_norms(self.a, self.b, link) for link in unplaced[:SAMPLED]) >= 2
 
     def _hides_rescaling(self) -> bool:
+        """Whether the norms show a rescaling in matrices whose values cannot be lined up."""
         hidden = [m.link for m in self.measures if m.squared_distance is None and m.lines > 1]
         hidden = [link for link in hidden if not is_resized(self.a, self.b, link)]
         return has_rescaled_norms(self.a, self.b, hidden[:SAMPLED])
 
     def _is_renamed(self) -> bool:
+        """Whether a tensor changed its name, other than with its layer's number or as an expert."""
         if not self._renamed:
             return False
         renumbered = set(self.layers) if self.extras_a or self.extras_b else set()

@@ -73,6 +73,7 @@ def compare(
 
 
 def why_incomparable(*models: Fingerprint, names: tuple[str, ...] = ("a", "b")) -> str | None:
+    """Why these fingerprints cannot be compared by this process, or None if they can."""
     if len({model.projection for model in models}) > 1:
         _, older = min(zip((model.projection for model in models), names, strict=True))
         return f"Their fingerprints are of two projections. Index the older one, {older}, again."

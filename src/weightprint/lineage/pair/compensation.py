@@ -43,7 +43,7 @@ def by_outputs(a: Fingerprint, b: Fingerprint, link: Link) -> Link | None:
 
 
 def spread_of(a: Fingerprint, b: Fingerprint, link: Link) -> Spread:
-    """Find outliers by their Mahalanobis distance under a trimmed covariance."""
+    """Measure the rows' errors. Outliers go by Mahalanobis distance under a trimmed covariance."""
     left, right = link.load(a, b)
     errors = right.sketches.astype(np.float64) - left.sketches
     distances, noise = np.square(errors).sum(axis=1), _noise(left, right)
@@ -73,7 +73,10 @@ def spread_of(a: Fingerprint, b: Fingerprint, link: Link) -> Spread:
 
 
 def compensation(spreads: list[Spread]) -> float | None:
-    """The typical matrix's error, if it is GPTQ's: more than rounding's, and in all directions."""
+    """The median matrix's error if it looks like GPTQ's, or else None.
+
+    GPTQ's error is larger than plain rounding's, and about the same in all directions.
+    """
     if len(spreads) < th.TYPICAL_OF:
         return None
     bulk, (least, most) = median(s.bulk for s in spreads), th.COMPENSATED_BULK

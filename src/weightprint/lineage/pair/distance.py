@@ -66,7 +66,7 @@ def total_drift(measures: list[Measure]) -> float | None:
 
 
 def measure(moves: PairMoves, links: list[Link], *, disguised: bool) -> list[Measure]:
-    """Measure each link. Together, matrices can show a change that each alone hides in rounding."""
+    """Measure each link by itself. Under a disguise, some have no distance."""
     a, b = moves.a, moves.b
     found = {link: m for link in links if (m := _measure_without_lines(a, b, link, disguised))}
     for batch, group in moves.of([link for link in links if link not in found]):
@@ -77,13 +77,17 @@ def measure(moves: PairMoves, links: list[Link], *, disguised: bool) -> list[Mea
 
 
 def error_margin(x: TensorSummary, cells: int) -> float:
-    """The relative standard error comes from the number of sums, and from heavy tails."""
+    """The factor to allow on a distance that was estimated from this many sums.
+
+    Its relative standard error is √(1/cells + kurtosis/size): heavy tails add to it.
+    """
     return 1 + th.NOISE_DEVIATIONS * math.sqrt(1 / cells + max(x.kurtosis, 1) / x.size)
 
 
 def _measure_without_lines(
     a: Fingerprint, b: Fingerprint, link: Link, disguised: bool
 ) -> Measure | None:
+    """Measure a link that needs no sketches: equal hashes, vectors, or values out of line."""
     x, y = link.tensors(a, b)
     if link.is_plain and x.hash == y.hash and link.a.axis == link.b.axis:
         return Measure(link, "equal", x.norm**2, y.norm**2, 0.0, y.rows, 0)
@@ -121,7 +125,7 @@ class _Totals(NamedTuple):
 
 
 def _measure_matrices(a: Fingerprint, b: Fingerprint, link: Link, axes: list[_Totals]) -> Measure:
-    """`axes` has the link's own axis first."""
+    """Measure a link from the totals of its axes, of which its own comes first."""
     x, y = link.tensors(a, b)
     lines, differing, changed, _, _, squared_norm_a, squared_norm_b, noise_a, noise_b = axes[0]
     squared_distance = sum([axis.distance for axis in axes]) / len(axes)

@@ -83,6 +83,7 @@ def _allow_for_calibration(
 def _compensated(
     a: Fingerprint, b: Fingerprint, m: Measure, spread: Spread, limit: float
 ) -> Measure:
+    """Judge a matrix as GPTQ's work. `limit` is the largest error, in units of plain rounding."""
     allowed = limit**2 * m.noise
     # The columns' sketches cannot leave a row out.
     distance = spread.total**2 * m.noise if spread.runaway else m.squared_distance or 0
@@ -102,6 +103,7 @@ def _compensated(
 def _smoothed(
     a: Fingerprint, b: Fingerprint, m: Measure, rest: Unsmoothed, limit: float
 ) -> Measure:
+    """Judge a tensor by what is left with its scales undone. `limit` is 0 without GPTQ."""
     x, y = m.link.tensors(a, b)
     tolerance = tolerance_of(x, y)
     if limit and by_outputs(a, b, m.link):

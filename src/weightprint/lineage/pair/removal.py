@@ -1,4 +1,4 @@
-"""Changes that take something away. They mirror training, so they must be known for what they are.
+"""Detect changes that take something away, which would otherwise look like training in reverse.
 
 Pruning and projecting out a direction both leave B orthogonal to what was removed. Each line then
 loses exactly the squared norm that it moved by, as it would had A been trained from B.
@@ -27,6 +27,7 @@ ONE_SIGMA_TAIL = 0.16
 def with_removal(
     facts: OneWayChanges, found: Alignment, changes: list[LineChanges]
 ) -> OneWayChanges:
+    """The facts, with the side that was pruned or whose lines only shrank, if there is one."""
     matrices = list(grouped(changes, lambda lines: lines.link.b.name).values())
     enough = max(th.KEPT_MATRICES * len(matrices), 1)
     for side, sign in SIGNS.items():
@@ -56,12 +57,17 @@ def _is_base(found: Alignment, lines: LineChanges, side: str) -> bool:
 
 
 def _lost_its_change(lines: LineChanges, sign: int) -> bool:
+    """Whether the side with this sign lost about as much squared norm as the lines moved by."""
     low, high = th.REMOVED_RANGE
     return bool(low < -sign * lines.growth.sum() / lines.moved.sum() < high)
 
 
 def _is_beyond_chance(changes: list[LineChanges]) -> bool:
-    """A removal loses 2d more than training would, whose 2·w·δ can do that to a few lines."""
+    """Whether the loss of norm is too large to be chance in training.
+
+    A removal leaves 2d less squared norm than training, whose term 2·w·δ has the variance 4·n·d /
+    length.
+    """
     variance = sum(4 * (each.size @ each.moved) / each.length for each in changes)
     gap = 2 * sum(each.moved.sum() for each in changes)
     return bool(gap > CHANCE_DEVIATIONS * np.sqrt(variance))

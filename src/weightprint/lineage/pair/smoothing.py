@@ -53,14 +53,14 @@ def unsmooth(a: Fingerprint, b: Fingerprint, links: list[Link]) -> dict[Link, Un
 
 
 class _Layer:
-    """Its links have the original as `a`."""
+    """The links of one layer, with the original as `a` and the quantized copy as `b`."""
 
     def __init__(self, original: Fingerprint, copy: Fingerprint, roles: dict[Link, Role]) -> None:
         self.original, self.copy, self.roles = original, copy, roles
         self.weights = {link: role for link, role in roles.items() if not role.is_bias}
 
     def is_understood(self) -> bool:
-        """A tensor of unknown use might read a scaled channel without making up for it."""
+        """Whether every tensor has a known role. Another might read a scaled channel."""
         return (
             len(set(self.roles.values())) == len(self.roles)
             and all(x.is_plain and r.projection in KNOWN for x, r in self.roles.items())
@@ -125,14 +125,14 @@ class _Layer:
         return scales if np.isfinite(scales).all() and scales.min() >= 0 < scales.max() else None
 
     def _scale_errors(self, reader: Link) -> Doubles:
-        """Rounding can change a column's norm by its whole error: it may empty a faint one."""
+        """The relative error of each scale: rounding can move a column's norm by all its error."""
         norms = _by_rows(reader).across().a.load(self.original).norms
         noise = self.copy.tensors[reader.b.name].noise / np.sqrt(len(norms))
         errors: Doubles = np.divide(noise, norms, out=np.ones(len(norms)), where=norms > 0)
         return errors
 
     def _shows(self, scales: Doubles, reader: Link) -> bool:
-        """A gain that was trained or edited leaves its reader no nearer once it is undone."""
+        """Whether undoing the scales brings a reader nearer, as it does not after training."""
         columns = _by_rows(reader).across()
         x, y = columns.a.load(self.original).sketches, columns.b.load(self.copy).sketches
         after = np.square(y - x * scales[:, None]).sum()
@@ -148,7 +148,7 @@ class _Layer:
     def _matrix(
         self, link: Link, inputs: Doubles | None, outputs: tuple[Doubles, Doubles] | None
     ) -> Unsmoothed:
-        """Hold diag(outputs)·B against A·diag(inputs). The outputs' scales come with errors."""
+        """Compare diag(outputs)·B with A·diag(inputs). The outputs' scales come with errors."""
         rows, columns = _by_rows(link), _by_rows(link).across()
         a, b = rows.load(self.original, self.copy)
         a_columns = columns.a.load(self.original)

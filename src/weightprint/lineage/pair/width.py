@@ -20,6 +20,7 @@ SAMPLED = 24
 
 
 def with_width(facts: OneWayChanges, found: Alignment) -> OneWayChanges:
+    """The facts, with the wider side and what its extra lines look like."""
     a, b = found.a, found.b
     sides = {
         "a" if x > y else "b"

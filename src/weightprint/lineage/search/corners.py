@@ -1,4 +1,4 @@
-"""Screen a reference by the sampled values themselves, which is far cheaper than matching it."""
+"""Screen a reference by the sampled corners of its matrices, which is far cheaper than matching."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ from weightprint.formats.encodings.base import Floats
 from weightprint.lineage import thresholds as th
 
 SIDE = 32
-"""Of a corner, unless its matrix is smaller."""
+"""The rows and columns in a corner, unless its matrix is smaller."""
 
 
 def may_share(ours: Iterable[Floats], theirs: Iterable[Floats]) -> bool:

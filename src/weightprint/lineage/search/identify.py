@@ -34,15 +34,16 @@ def recognize(
 
 
 def ranked_references(cosines: Mapping[str, Mapping[str, float]]) -> list[Match]:
-    """Best first. A reference is a sample too, so a matrix that it lacks may only be unsampled.
+    """Rank sampled references by the cosines of their matching matrices, best first.
 
-    It scores 0 only on those by which it falls short of a full match.
+    A matrix that a reference lacks may only be unsampled. So a reference scores 0 only on as many
+    matrices as it falls short of a full match.
     """
     return _ranked(cosines, FULL_MATCH_SHARE * max(map(len, cosines.values()), default=0))
 
 
 def _ranked(cosines: Mapping[str, Mapping[str, float]], least: float) -> list[Match]:
-    """The models that have any cosine, by their mean over at least so many matrices."""
+    """The models that have any cosine, by the sum of those over their count, or over `least`."""
     matches = (
         Match(name=name, similarity=math.fsum(found.values()) / max(len(found), least))
         for name, found in cosines.items()

@@ -134,7 +134,7 @@ def _simhash(tensor: TensorSummary) -> bytes:
 
 
 def lead(lines: Lines, length: int) -> bytes:
-    """The first lines: the same in a transposed, fused or resized tensor, and cheap to sample."""
+    """A code of a matrix's first lines, which transposing, fusing and resizing all keep."""
     cells = directions(lines[:BINS])
     return _signs("lead", length, cells - cells.mean(axis=0))
 

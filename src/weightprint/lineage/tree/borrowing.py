@@ -49,6 +49,7 @@ class Borrowing:
 
 
 def find_borrowing(ancestor: Fingerprint, model: Fingerprint, relative: Fingerprint) -> Borrowing:
+    """Compare the changes that a model and its relative each made to their ancestor."""
     own, other = (Alignment.complete(search(ancestor, each)) for each in (model, relative))
     cosines = list(_change_cosines(own, other))
     return Borrowing(
@@ -60,7 +61,10 @@ def find_borrowing(ancestor: Fingerprint, model: Fingerprint, relative: Fingerpr
 
 
 def _copied(own: Alignment, relative: Fingerprint) -> tuple[str, ...]:
-    """Two casts of a tensor that neither model trained are equal too, and do not count."""
+    """The tensors that the model changed into the relative's exact values.
+
+    Two casts of a tensor that neither model trained are equal too, and do not count.
+    """
     changed = {m.link.b.name for m in own.measures if m.state == "changed"}.union(own.added)
     theirs = {tensor.hash for tensor in relative.tensors.values()}
     theirs -= {tensor.hash for tensor in own.a.tensors.values()}
@@ -73,7 +77,7 @@ def _copied(own: Alignment, relative: Fingerprint) -> tuple[str, ...]:
 
 
 def _change_cosines(own: Alignment, other: Alignment) -> Iterator[Cosine]:
-    """For each matrix that the relative changed. Both alignments have the ancestor as `a`."""
+    """A cosine for each matrix that the relative changed. The ancestor is `a` in both."""
     changed = (m.link for m in other.measures if m.state == "changed" and m.link.basis == "sketch")
     theirs = grouped((link for link in changed if not link.is_factored), lambda link: link.a.name)
     for measure in own.measures:
@@ -117,7 +121,10 @@ def _structure(change: Doubles) -> float:
 
 
 def _is_thinned(cosines: list[Cosine]) -> bool:
-    """Dropping values at random lowers a cosine, and the structure with it, but not the share."""
+    """Whether the model holds part of the relative's change, with values dropped at random.
+
+    Dropping values lowers the cosine and the structure, but not the share that is held.
+    """
     own, other = (Estimate.median([each.structures[i] for each in cosines]) for i in (0, 1))
     held = Estimate.median([each.held for each in cosines])
     return held.exceeds(th.THINNED_HELD) and own.value < th.THINNED_STRUCTURE * other.value
@@ -132,6 +139,7 @@ def _change(found: Alignment, link: Link, lines: Indices) -> tuple[Doubles, list
 
 
 def _excesses(ancestor: Fingerprint, cosines: list[Cosine]) -> Iterator[tuple[str, float]]:
+    """Each group of matrices whose median cosine is beyond that of siblings, with that cosine."""
     for label, group in _cosine_groups(ancestor, cosines).items():
         median = float(np.median([cosine.value for cosine in group]))
         error = 1 / math.sqrt(BINS * sum(cosine.lines for cosine in group))

@@ -52,6 +52,7 @@ def trace(
 def _fit_family(
     found: Ancestry, paths: Paths, pairs: list[Pair], successors: dict[str, str]
 ) -> None:
+    """Find the merges in one family, fit a tree to its other members, and add the edges."""
     names = paths.sample.names
     merges = find_averages(paths, names)
     # Only the pairs that say which of the two moved further can order a tree.
@@ -84,6 +85,7 @@ def _fit_family(
 def _lead_into_run(
     found: Ancestry, paths: Paths, first: str, second: str, members: list[str]
 ) -> None:
+    """Give a run's first checkpoint the nearest parent from which the run keeps its course."""
     for name in sorted(set(members) - {first, second}, key=lambda n: (paths.distance(n, first), n)):
         if paths.goes_on(name, first, second) and not found.descends(name, first):
             if found.pair(name, first).upstream != "b":
@@ -95,7 +97,7 @@ def _lead_into_run(
 
 
 def _hang(found: Ancestry, child: str, shown: list[Edge]) -> None:
-    """Give a model the parent that its pairs show, nearest first, unless a tree did better."""
+    """Give a model the nearest parent that its pairs show, unless a fitted tree gave a better."""
     edges = [
         edge
         for edge in shown
@@ -133,7 +135,10 @@ def _is_narrowing(found: Ancestry, edge: Edge) -> bool:
 
 
 def _eldest(found: Ancestry, edges: list[Edge]) -> Edge:
-    """A sibling trained on like data can be the nearest: unless clearly so, take its ancestor."""
+    """The edge from the nearest parent, or from its ancestor if that is nearly as near.
+
+    A sibling that was trained on similar data can be the nearest.
+    """
     best, distances = edges[0], [_distance(found.pair(e.parent, e.child)) for e in edges]
     for edge, distance in zip(edges, distances, strict=True):
         if edge.parent != best.parent and distance <= th.CLEARLY_NEARER * distances[0]:

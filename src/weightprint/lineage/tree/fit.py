@@ -53,7 +53,7 @@ class Fit:
 
     @property
     def distances(self) -> Doubles:
-        """The pairwise squared distances among them."""
+        """The squared distances among the parents and the model."""
         return distances_from(self.products)
 
     @property
@@ -89,7 +89,7 @@ def products_from(distances: Doubles, origin: int) -> Doubles:
 
 
 def affine(offsets: Doubles) -> Doubles:
-    """The weights, adding up to 1, of the shortest combination of vectors with these products."""
+    """The weights, adding up to 1, of the shortest mix of vectors with this Gram matrix."""
     ones = np.ones(len(offsets))
     weights = np.linalg.lstsq(offsets / (offsets.max() or 1) + 1, ones)[0]
     normalized: Doubles = weights / weights.sum()
@@ -97,12 +97,14 @@ def affine(offsets: Doubles) -> Doubles:
 
 
 class Estimate(NamedTuple):
+    """A value with its standard error. `exceeds` and `is_below` are one-sided z-tests."""
+
     value: float
     error: float
 
     @classmethod
     def median(cls, values: ArrayLike) -> "Estimate":
-        """Its standard error is 1.25·s/√n, where s is 1.48 median absolute deviations."""
+        """The median, with a standard error of 1.25·s/√n. s is 1.48 median absolute deviations."""
         known = np.asarray(values)[np.isfinite(values)]
         if len(known) < th.FORK_MATRICES:
             return cls(0, math.inf)

@@ -42,7 +42,7 @@ class Recipe:
 def base_of(
     paths: Paths, parents: Sequence[str], candidates: Iterable[str], widest: float = 1
 ) -> str | None:
-    """The older model at which the paths to two or more parents part most squarely."""
+    """The older candidate from which the paths to the parents are nearest to orthogonal."""
 
     def cosine(base: str) -> float:
         pairs = combinations((parent for parent in parents if parent != base), 2)

@@ -30,6 +30,7 @@ MIN_ROWS = 2 * BINS
 
 
 def as_sparse(paths: Paths, name: str, others: Sequence[str]) -> Recipe | None:
+    """The model as a TIES or DARE merge of some of the others, if it is one."""
     found = seems_sparse(paths, name, others)
     if not found or _inherits_residual(paths, name, dict(found.weights)):
         return None
@@ -37,7 +38,10 @@ def as_sparse(paths: Paths, name: str, others: Sequence[str]) -> Recipe | None:
 
 
 def seems_sparse(paths: Paths, name: str, others: Sequence[str]) -> Recipe | None:
-    """A base and parents that leave no structure. A merge's fine-tune may have them too."""
+    """A base and parents whose mix leaves a residual without structure, if there are any.
+
+    This is only a screen: a fine-tune of such a merge may pass it too.
+    """
     rough = paths.closest_mix(name, others)
     if sum(weight > th.LEAST_WEIGHT for weight in rough.values()) < 2:
         return None
@@ -192,6 +196,7 @@ def _slope(x: Doubles, y: Doubles, measure: Callable[[Doubles, Doubles], Doubles
 
 
 def _named(paths: Paths, name: str, base: str, parents: list[str]) -> Recipe | None:
+    """Tell TIES from DARE for a known base and parents. None if the model is neither."""
     matrices = _changed(paths, [base, *parents, name], MEASURED_MATRICES, MEASURED_ROWS)
     fits = [Fit.of(lines) for lines in matrices]
     if not Estimate.median([fit.squared_distance / fit.noise for fit in fits]).exceeds(1):

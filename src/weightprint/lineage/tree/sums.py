@@ -29,14 +29,20 @@ TRIED_BASES = 2
 
 
 def as_average(paths: Paths, name: str, others: Sequence[str]) -> Recipe | None:
-    """Of models that depend on each other linearly, the merge takes no negative weight."""
+    """The model as an average of some of the others: a sum with no negative weight.
+
+    Of models that depend on each other linearly, only the merge is such a sum.
+    """
     return _as_sum(paths, name, others, None)
 
 
 def as_task_arithmetic(
     paths: Paths, name: str, others: Sequence[str], root: str | None = None
 ) -> Recipe | None:
-    """Only a base may have one: the family's root, or a model that is older than the rest."""
+    """The model as a weighted sum in which only the base may have a negative weight.
+
+    The base is the family's root, or a model that is older than the rest.
+    """
     if name == root:
         return None
     if root and (recipe := _as_sum(paths, name, others, root)):
@@ -89,6 +95,7 @@ def _surrounding(paths: Paths, name: str, others: Sequence[str], base: str | Non
 
 
 def _with_shares(paths: Paths, name: str, parents: list[str], base: str | None) -> Recipe | None:
+    """Fit the weights of these parents, dropping those that have next to none."""
     while len(parents) > 1:
         shared = paths.sample.shared(*parents, name)
         fits = {matrix: Fit.of(lines) for matrix, lines in shared.items()}
