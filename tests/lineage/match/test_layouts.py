@@ -133,6 +133,16 @@ def test_weight_norm_is_its_product(tmp_path):
     assert "Not checked" in " ".join(weightprint.verify(folded, base=old, exact=True).reasons)
 
 
+def test_weight_norm_in_a_layer_that_has_no_large_matrix(tmp_path):
+    rng = np.random.default_rng(0)
+    body = {f"{name}.weight": rng.normal(size=(64, 64)).astype("f4") for name in "xyz"}
+    v = rng.normal(size=(4, 32)).astype("f4")
+    factors = {"convs.0.weight_v": v, "convs.0.weight_g": np.linalg.norm(v, axis=1)}
+    a, b = save(tmp_path / "a", body | factors), save(tmp_path / "b", body | {"convs.0.weight": v})
+    pair = weightprint.compare(a, b)
+    assert (pair.verdict, pair.coverage, pair.layer_map) == ("related", (1, 1), ((0, 0),))
+
+
 def test_matrices_that_were_never_gathered_are_named(tmp_path):
     names = tuple(f"model.layers.1.self_attn.{x}_proj.weight" for x in "kov")
     broken = save(tmp_path / "b", LLAMA | dict.fromkeys(names, np.zeros(0, "f4")))

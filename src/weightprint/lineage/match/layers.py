@@ -40,9 +40,9 @@ def map_layers(matching: Matching) -> list[tuple[Layer, Layer]]:
         for link in matching.links
         if (left := layer_of(link.a.name)) and (right := layer_of(link.b.name))
     )
-    sizes_a, sizes_b = _sizes(matching.a), _sizes(matching.b)
+    most_a, most_b = (max(_sizes(x).values(), default=0) for x in (matching.a, matching.b))
     # Meaningless names such as `t.17` make a layer of every tensor.
-    if not votes or (max(sizes_a.values()) == 1) != (max(sizes_b.values()) == 1):
+    if not votes or (most_a == 1) != (most_b == 1):
         return []
     linked_b = Counter(layer_of(link.b.name) for link in matching.links)
     linked_a = Counter(layer_of(link.a.name) for link in matching.links)
@@ -55,6 +55,7 @@ def map_layers(matching: Matching) -> list[tuple[Layer, Layer]]:
 
 @once_per_model
 def _sizes(model: Fingerprint) -> Counter[Layer]:
+    """How many testable matrices each layer has."""
     layers = (layer_of(tensor.name) for tensor in matrices_of(model))
     return Counter(layer for layer in layers if layer)
 
