@@ -52,6 +52,25 @@ def test_a_rescaling_is_named_under_every_permutation(base):
     assert compare(base, fingerprint_arrays(copy)).changes == ("permuted", "rescaled")
 
 
+@pytest.mark.parametrize(
+    ("factors", "drift", "changes"),
+    [
+        ([1.0305], 0, ("rescaled",)),
+        ([0.9704], 0, ("rescaled",)),
+        ([1.5], 0.27, ("rescaled",)),
+        ([1.5], 0.4, ()),
+        ([0, 1, 1, 1], 0, ()),
+    ],
+    ids=["barely larger", "barely smaller", "trained", "mostly trained", "emptied rows"],
+)
+def test_a_rescaling_does_not_depend_on_the_order_of_the_models(base, factors, drift, changes):
+    tensors = llama(**SHAPE)
+    mlp = tuned({name: x for name, x in tensors.items() if ".mlp." in name}, drift)
+    scaled = {name: x * np.resize(np.float32(factors), (len(x), 1)) for name, x in mlp.items()}
+    copy = fingerprint_arrays(tensors | scaled)
+    assert compare(base, copy).changes == compare(copy, base).changes == changes
+
+
 def test_drift_is_measured_with_a_permutation_undone(base):
     copy = disguises.permuted_neurons(tuned(llama(**SHAPE), 0.05))
     assert compare(base, fingerprint_arrays(copy)).drift == pytest.approx(0.05, rel=0.1)

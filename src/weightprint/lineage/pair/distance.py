@@ -114,7 +114,8 @@ class _Totals(NamedTuple):
 
     @classmethod
     def of_runs(cls, moves: Moves) -> list["_Totals"]:
-        scaled = np.abs(_scales(*moves.norms) - 1) > th.SCALED
+        scales = _scales(*moves.norms)
+        scaled = (scales > 1 + th.SCALED) | (scales < 1 / (1 + th.SCALED))
         by_line = [moves.differ, moves.changed, scaled, moves.squared_distances]
         by_line += map(squared, (*moves.norms, *moves.noise))
         return list(map(cls, moves.counts, *(moves.by_run(each).tolist() for each in by_line)))
@@ -154,7 +155,7 @@ def _measure_matrices(a: Fingerprint, b: Fingerprint, link: Link, axes: list[_To
     else:
         state = "requantized" if alike else "rounded"
     best = None
-    if squared_distance > th.SCALED**2 * squared_norm_a * th.SCALED_LINES:
+    if squared_distance > th.SCALED**2 * smaller * th.SCALED_LINES:
         scaled = [place for place, axis in enumerate(axes) if axis.may_be_scaled]
         unscaled = [_distance_without_scales(*_view(a, b, link, place)) for place in scaled]
         best = min([distance for distance in unscaled if distance is not None], default=None)
@@ -181,16 +182,25 @@ def _distance_by_angle(
 
 
 def _scales(norms_a: Floats, norms_b: Floats) -> Floats:
-    is_in_range = norms_b > norms_a / np.finfo(np.float32).max
+    """‖a‖ / ‖b‖ of each line. It is 1 where either is zero: an emptied line was not rescaled."""
+    most = np.finfo(np.float32).max
+    is_in_range = np.minimum(norms_a, norms_b) > np.maximum(norms_a, norms_b) / most
     scales: Floats = np.divide(norms_a, norms_b, out=np.ones_like(norms_a), where=is_in_range)
     return scales
 
 
 def _distance_without_scales(a: Lines, b: Lines) -> float | None:
+    """‖B − A‖² with each line of B scaled to its norm in A, if a rescaling explains the change.
+
+    For each line, ‖b − a‖² = (‖b‖ − ‖a‖)² + ‖a‖·‖b‖·c², where c is the distance between the two
+    unit vectors. The last term must be a small share of the whole, and c must be small. Neither
+    test depends on which model is `a`.
+    """
     scales = _scales(a.norms, b.norms)
-    after = float(squared(b.sketches * scales[:, None] - a.sketches).sum())
-    before = min(float(line_distances(a, b).sum()), float(squared(a.norms).sum()))
-    return after if after < th.SCALE_SHARE * before else None
+    left = squared(b.sketches * scales[:, None] - a.sketches)  # A line's sum is ‖a‖²·c².
+    turned = float((left / scales[:, None]).sum())
+    whole = min(float(line_distances(a, b).sum()), float(a.norms.astype(np.float64) @ b.norms))
+    return float(left.sum()) if turned < th.SCALE_SHARE * whole else None
 
 
 def _values(model: Fingerprint, piece: Piece) -> Doubles:
