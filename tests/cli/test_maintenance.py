@@ -61,6 +61,24 @@ def test_the_repair_that_check_gives_works(base, home, pattern, harm):
     assert document("check")["ok"]
 
 
+@pytest.mark.parametrize("pattern", ["*.safetensors", "*.manifest.json.gz"])
+@pytest.mark.parametrize("is_the_folder", [False, True])
+def test_check_finds_what_stands_in_the_way_of_a_file(base, tmp_path, home, pattern, is_the_folder):
+    document("index", base)
+    files = stored(home, pattern)
+    places = {path.parent for path in files} if is_the_folder else files
+    for place in places:
+        place.rename(tmp_path / place.name)
+        place.touch() if is_the_folder else place.mkdir()
+    assert "weightprint check" in refusal("compare", "my base", "my base")
+    (problem,) = document("check", code=1)["problems"]
+    assert (problem["model"], "Move that aside" in problem["fault"]) == ("my base", True)
+    for place in places:
+        place.replace(tmp_path / f"aside-{place.name}")
+    document(*shlex.split(problem["repairs"][0].partition(": ")[2])[1:])
+    assert document("check")["ok"]
+
+
 def test_a_damaged_old_version_can_be_dropped(base, home):
     document("index", base)
     old = stored(home, "*.safetensors")

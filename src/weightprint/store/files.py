@@ -17,6 +17,12 @@ from weightprint.sources.spec import EXTRAS, public_form, scheme_of
 OBJECT_STORES = {*EXTRAS, "abfs", "az"}
 MANIFEST_SUFFIX = ".manifest.json.gz"
 """Of a model's manifest, which is named for its content."""
+ABSENCES = {
+    FileNotFoundError: "is missing",
+    IsADirectoryError: "is missing, and a folder is in its place. Move that aside",
+    NotADirectoryError: "is missing, and a file is in the place of its folder. Move that aside",
+}
+"""The errors of a read which mean that the file is not there, and how each is told."""
 
 
 def checksum(data: bytes) -> str:
@@ -64,8 +70,9 @@ class Files(ABC):
             yield
         except Exception as error:  # Each fsspec store raises its own client's errors.
             file = f"{self.label}/{path}"
-            if isinstance(error, FileNotFoundError) and action == "read":
-                raise MissingFileError.of(file, "is missing") from None
+            for kind, fault in ABSENCES.items():
+                if action == "read" and isinstance(error, kind):
+                    raise MissingFileError.of(file, fault) from None
             cause = getattr(error, "strerror", None) or str(error) or repr(error)
             raise StoreError(f"Cannot {action} {file}: {cause}") from None
 
