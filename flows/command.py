@@ -13,7 +13,7 @@ from prefect.logging.configuration import ensure_logging_setup
 from prefect.settings import get_current_settings, temporary_settings
 
 from weightprint.errors import WeightprintError
-from weightprint.flows.indexing import run_request
+from weightprint.flows.indexing import index_one
 from weightprint.flows.server import require_api
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.session import Session
@@ -44,7 +44,7 @@ def index_as_flows(requests: Sequence[IndexRequest], run: Run = Session.index) -
 
 def _index(request: IndexRequest) -> Model:
     try:
-        return asyncio.run(run_request(request)).models[0]
+        return asyncio.run(index_one(request))
     except TerminationSignal:
         _exit_on_sigterm()
 

@@ -6,12 +6,11 @@ from prefect import flow
 from prefect.runtime import flow_run
 
 from weightprint.flows.frame import framed
-from weightprint.flows.indexing import run_request
+from weightprint.flows.indexing import index_one
 from weightprint.flows.parameters import Text, require_filled
-from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.resolve import resolve_all
 from weightprint.reports.verdicts import pair_sentence
-from weightprint.results import Model, Pair
+from weightprint.results import Pair
 from weightprint.tasks.artifacts import publish_pair
 from weightprint.tasks.naming import run_name
 from weightprint.tasks.policy import open_store
@@ -46,9 +45,7 @@ async def compare_models(
         credentials: The name of a Weightprint Source Credentials block.
         explain: Also read a sample of the weights, to name what was done: LoRA, pruning and so on.
     """
-
-    async def index(request: IndexRequest) -> Model:
-        return (await run_request(request, runner, store, credentials)).models[0]
+    index = partial(index_one, runner=runner, store=store, credentials=credentials)
 
     require_filled(model_a=model_a, model_b=model_b)
     async with framed(store, credentials) as run:

@@ -15,7 +15,7 @@ from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.unread import unread_among
 from weightprint.reports.verdicts import replacement_sentence
 from weightprint.reports.wording import printable
-from weightprint.results import Indexed
+from weightprint.results import Indexed, Model
 from weightprint.sources.spec import public_form
 from weightprint.tasks.artifacts import publish_summary
 from weightprint.tasks.events import announce_model
@@ -105,7 +105,7 @@ async def index_model(
             request = await by_source_or_name(opened, typed, reveal(run.credentials))
         members = await each_member(opened, request, reveal(run.credentials))
         if len(members) <= 1:
-            declared = [await catalogued(parent, runner, store, credentials) for parent in parents]
+            declared = [await _name_of(parent, runner, store, credentials) for parent in parents]
             return await _index(run, request, declared, runner)
         if parents:
             raise UsageError("Parents are for one model. Choose one of the pack's with `member`.")
@@ -142,13 +142,20 @@ def _joined(runs: list[Indexed]) -> Indexed:
     )
 
 
-async def catalogued(model: str, runner: str, store: str, credentials: str) -> str:
+async def _name_of(model: str, runner: str, store: str, credentials: str) -> str:
     """The catalogue's name for a model. A source is indexed first, in a subflow."""
     where, secrets = await load_blocks(store, credentials)
     found = await find_model(model, store=where, credentials=secrets)
     if isinstance(found, IndexRequest):
-        return (await run_request(found, runner, store, credentials)).models[0].name
+        return (await index_one(found, runner, store, credentials)).name
     return found
+
+
+async def index_one(
+    request: IndexRequest, runner: str = LOCAL, store: str = "", credentials: str = ""
+) -> Model:
+    """`run_request`, for a request that stands for one model."""
+    return (await run_request(request, runner, store, credentials)).models[0]
 
 
 async def run_request(

@@ -1,15 +1,15 @@
 """The `reindex-catalog` flow."""
 
+from functools import partial
+
 from prefect import flow, get_run_logger
 
 from weightprint.errors import SourceError, first_causes
 from weightprint.flows.frame import framed
-from weightprint.flows.indexing import run_request
+from weightprint.flows.indexing import index_one
 from weightprint.flows.parameters import Text, Texts
-from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.watch.recheck import Outcome
 from weightprint.reports.wording import printable
-from weightprint.results import Model
 from weightprint.tasks.artifacts import publish_outcomes
 from weightprint.tasks.rechecks import list_sources, recheck_sources
 from weightprint.tasks.runners import LOCAL
@@ -34,9 +34,7 @@ async def reindex_catalog(
         store: The name of a Weightprint Store block. By default the environment's store.
         credentials: The name of a Weightprint Source Credentials block.
     """
-
-    async def index(request: IndexRequest) -> Model:
-        return (await run_request(request, runner, store, credentials)).models[0]
+    index = partial(index_one, runner=runner, store=store, credentials=credentials)
 
     async with framed(store, credentials, anew=True) as run:
         where, secrets = run.store, run.credentials

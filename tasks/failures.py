@@ -24,8 +24,11 @@ BLOCK_FIELDS = {
     "WEIGHTPRINT_BEARER_TOKENS": "credentials block's `bearer_tokens`",
     "HF_TOKEN": "credentials block's `hub_token`",
 }
+# The advice to index an adapter with its base, up to the flag.
 _INDEX_COMMAND = re.compile(r"(?<=: )weightprint index (.+?) (?=--base MODEL)")
+# A flag that starts a word, with its placeholder. A path such as `models--base--name` has none.
 _FLAG = re.compile(r"(?<![^\s(])--([a-z][a-z0-9-]*)(?: (?:MODEL|NAME)\b)?")
+# An error passes through a task and then its flow, and must gain the block's field only once.
 _VARIABLE = re.compile(rf"\b({'|'.join(BLOCK_FIELDS)})\b(?! \(or )")
 
 

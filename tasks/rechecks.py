@@ -7,6 +7,7 @@ import anyio
 from prefect import get_run_logger
 
 from weightprint.blocks import SourceCredentials, WeightprintStore
+from weightprint.concurrency import map_at_once
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.watch import recheck
 from weightprint.pipeline.watch.recheck import Indexer, Outcome, Rechecks, confirm_unchanged
@@ -46,7 +47,6 @@ async def recheck_sources(
 ) -> list[Outcome]:
     """What became of each source. Only new and changed ones are given to `index`."""
     opened, secrets, log = open_store(store), reveal(credentials), get_run_logger()
-    outcomes, waiting = list(rechecks.problems), iter(rechecks.requests)
     one_at_a_time = anyio.Lock()  # One model already uses every core.
 
     async def index_if_changed(request: IndexRequest) -> Model:
@@ -55,19 +55,15 @@ async def recheck_sources(
         async with one_at_a_time:
             return await index(request)
 
-    async def work() -> None:
-        for request in waiting:
-            try:
-                outcomes.append(await recheck.recheck(opened, request, secrets, index_if_changed))
-            except Exception as error:  # Whatever one model does, the others get their turn.
-                source = public_form(request.source)
-                log.exception("Rechecking %s failed", printable(source))
-                outcomes.append(
-                    Outcome(source=source, name=request.name, status="failed", detail=repr(error))
-                )
+    async def attempt(request: IndexRequest) -> Outcome:
+        try:
+            return await recheck.recheck(opened, request, secrets, index_if_changed)
+        except Exception as error:  # Whatever one model does, the others get their turn.
+            source = public_form(request.source)
+            log.exception("Rechecking %s failed", printable(source))
+            return Outcome(source=source, name=request.name, status="failed", detail=repr(error))
 
-    async with anyio.create_task_group() as group:
-        for _ in range(RECHECKS_AT_ONCE):
-            group.start_soon(work)
+    done = await map_at_once(attempt, rechecks.requests, RECHECKS_AT_ONCE)
+    outcomes = (*rechecks.problems, *done)
     advised = (replace(outcome, detail=for_the_form(outcome.detail)) for outcome in outcomes)
     return sorted(advised, key=lambda outcome: outcome.name or outcome.source)
