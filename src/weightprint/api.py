@@ -12,8 +12,9 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from weightprint.base17.compare import are_bgz7, compare_bgz7
 from weightprint.errors import UsageError
@@ -123,7 +124,8 @@ def compare(
     """
     if shift_threshold is not None and not 0 <= shift_threshold < math.inf:
         raise UsageError(f"The shift threshold must be a drift of 0 or more: {shift_threshold}")
-    if are_bgz7(*(files := (spec_of(a), spec_of(b)))):
+    files = spec_of(a), spec_of(b)
+    if are_bgz7(*files):
         return wait_for(lambda: compare_bgz7(*files, credentials, settings, shift_threshold))
     session = Session(Store.open(settings), credentials, progress)
     names = session.resolve_all(a, b)
@@ -183,7 +185,7 @@ def declare(
     """
     from weightprint.pipeline.declare import declare as record
 
-    given = [parents] if isinstance(parents, str | os.PathLike) else list(parents)
+    given = _listed(parents)
     if bool(given) + root + forget != 1:
         raise UsageError("Declare one of these: its parents (--parent), --root or --forget.")
     session = Session(Store.open(settings), credentials, progress)
@@ -225,8 +227,7 @@ def identify(
     from weightprint.pipeline.identify import identify_source
     from weightprint.pipeline.identify.lists import list_references
 
-    given = [against] if isinstance(against, str | os.PathLike) else against
-    references = list_references(map(spec_of, given), public=public)
+    references = list_references(map(spec_of, _listed(against)), public=public)
     store = Store.open(settings)
     return wait_for(lambda: identify_source(store, spec_of(source), credentials, references))
 
@@ -300,14 +301,10 @@ def diff(
     """The reasoning diff, revised over pairs of models, each given as (before, after)."""
     if not pairs:
         raise UsageError("A diff needs at least one pair of models.")
-    access: dict[str, Any] = {
-        "settings": settings,
-        "credentials": credentials,
-        "progress": progress,
-    }
+    measure = partial(compare, settings=settings, credentials=credentials, progress=progress)
     diffs = []
     for a, b in pairs:
-        pair = compare(a, b, shift_threshold=shift_threshold, **access)
+        pair = measure(a, b, shift_threshold=shift_threshold)
         if pair.diff is None:
             raise UsageError(f"{pair.a} and {pair.b} have no rows to line up ({pair.verdict}).")
         diffs.append(pair.diff)
@@ -340,3 +337,7 @@ def verify(
     session = Session(Store.open(settings), credentials, progress)
     parent = None if base is None else spec_of(base)
     return gate.verify(session, spec_of(model), parent, expect, exact, rules)
+
+
+def _listed(specs: Spec | Sequence[Spec]) -> list[Spec]:
+    return [specs] if isinstance(specs, str | os.PathLike) else list(specs)

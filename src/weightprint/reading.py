@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from anyio.from_thread import BlockingPortal, start_blocking_portal
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from weightprint.errors import FormatError, UsageError, first_few
 from weightprint.formats import encodings
@@ -170,18 +170,16 @@ class CheckpointReader:
         return tensor
 
     def _whole(self, tensor: Tensor, dtype: Output) -> NDArray[Any]:
-        kind = np.float32 if dtype == "float32" else DTYPES[tensor.info.dtype]
-        whole = np.empty(tensor.info.shape, kind)
+        whole = np.empty(tensor.info.shape, _numpy_type(tensor, dtype))
         for index, matrix in enumerate(tensor.matrices):
             values = whole.reshape(-1, matrix.size)[index]
-            rows = matrix.columns if matrix.transposed else matrix.rows
-            self._fill(tensor, matrix, 0, values.reshape(rows, -1))
+            self._fill(tensor, matrix, 0, values.reshape(_logical_rows(matrix), -1))
         return whole
 
     def _batches(self, tensor: Tensor, dtype: Output, batch: int) -> Iterator[NDArray[Any]]:
-        kind = np.float32 if dtype == "float32" else DTYPES[tensor.info.dtype]
+        kind = _numpy_type(tensor, dtype)
         for matrix in tensor.matrices:
-            rows = matrix.columns if matrix.transposed else matrix.rows
+            rows = _logical_rows(matrix)
             for start in range(0, rows, batch):
                 values = np.empty((min(batch, rows - start), matrix.size // rows), kind)
                 self._fill(tensor, matrix, start, values)
@@ -228,6 +226,14 @@ def open_checkpoint(
         else:
             opened = MemorySource({"bytes": source}, selected="bytes")
         return CheckpointReader(opened, portal, exits, allow_nonfinite)
+
+
+def _numpy_type(tensor: Tensor, dtype: Output) -> DTypeLike:
+    return np.float32 if dtype == "float32" else DTYPES[tensor.info.dtype]
+
+
+def _logical_rows(matrix: Matrix) -> int:
+    return matrix.columns if matrix.transposed else matrix.rows
 
 
 def _check_choice(option: str, value: str, choices: Iterable[str]) -> None:

@@ -35,12 +35,14 @@ def report(
     """Write one offline HTML page: of a pair, of one model's family, or of the catalogue."""
     with progress_bars() as progress:
         match models or []:
+            case []:
+                _write_catalogue(output, None, progress)
+            case [model]:
+                _write_catalogue(output, model, progress)
             case [a, b]:
                 _write(output, _pair_page(weightprint.compare(a, b, progress=progress)))
-            case [_, _, *_]:
+            case _:
                 raise UsageError("Give two models, one for its family, or none for the catalogue.")
-            case model:
-                _write_catalogue(output, next(iter(model), None), progress)
 
 
 def export(

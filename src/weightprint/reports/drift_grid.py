@@ -64,10 +64,8 @@ class DriftGrid:
             for stack in self.stacks
             for place, drift in stack.drift.items()
         )
-        return (
-            f"{drift_figure(drift)} in {projection_label(projection)} of "
-            + f"{name} layer {layer}".strip()
-        )
+        where = f"{name} layer {layer}".strip()
+        return f"{drift_figure(drift)} in {projection_label(projection)} of {where}"
 
     def largest(self, limit: int) -> list[Stack]:
         """The stacks that there is room to draw, in their own order."""

@@ -149,15 +149,12 @@ def claims_table(claims: Iterable[Claim], limit: int = MOST_ROWS) -> str:
 
 def _family_graph(lineage: Lineage, *names: str) -> str:
     """Around the first of these that has a relative. Nothing if none has."""
-    known = [
-        (name, f) for name in names for f in families(lineage) if name in f.members and f.links
-    ]
-    if not known:
+    related = {name: each for each in families(lineage) if each.links for name in each.members}
+    if (name := next(filter(related.__contains__, names), None)) is None:
         return ""
-    name, family = known[0]
     return blocks(
-        escape(f"The family of {name}. With no known parent: {first_few(family.roots)}."),
-        graph(family, name, highlight=True),
+        escape(f"The family of {name}. With no known parent: {first_few(related[name].roots)}."),
+        graph(related[name], name, highlight=True),
         bullets([wording.fork_sentence(f) for f in lineage.forks if name in f.models]),
     )
 

@@ -215,16 +215,16 @@ def _scaffold_sentence(layers: Sequence[int]) -> str:
 
 def diff_note(diff: Diff) -> str:
     thresholds = ", ".join(map(figure, diff.thresholds))
-    scaffold = (
-        " A layer that shifted in Q and O but not K is called a scaffold layer. "
-        "That is a pattern in the weights, and no evidence of how the model reasons."
-    )
-    return (
+    note = (
         f"A row is shifted if its estimated drift is over its pair's threshold ({thresholds}). "
         "Frequency is the share of rows shifted, and confidence is n / (n + 1) for n rows."
-        + scaffold
-        * bool(diff.scaffold_layers)
     )
+    if diff.scaffold_layers:
+        note += (
+            " A layer that shifted in Q and O but not K is called a scaffold layer. "
+            "That is a pattern in the weights, and no evidence of how the model reasons."
+        )
+    return note
 
 
 def rows_sentence(changes: Iterable[RowChange]) -> str:

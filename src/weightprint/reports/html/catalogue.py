@@ -96,13 +96,18 @@ class Catalogue:
         return [other for other, link in self.peers[name].items() if self._are_copies(link.pair)]
 
     def _are_copies(self, pair: Pair | None) -> bool:
-        if pair is None or pair.kind != "quantized" or pair.upstream:
-            return bool(pair and pair.kind == "identical")
-        models = filter(None, map(self.models.get, (pair.a, pair.b)))
-        return any(model.claimed_relation == "adapter" for model in models)
+        """The same weights, or an adapter and a model that differs from it only by rounding."""
+        if pair is None:
+            return False
+        if pair.kind == "quantized" and not pair.upstream:
+            models = filter(None, map(self.models.get, (pair.a, pair.b)))
+            return any(model.claimed_relation == "adapter" for model in models)
+        return pair.kind == "identical"
 
     def _drift(self, a: str, b: str) -> float | None:
-        return 0.0 if a == b else pair.drift if (pair := self.pair(a, b)) else None
+        if a == b:
+            return 0.0
+        return pair.drift if (pair := self.pair(a, b)) else None
 
     def _graph(self, family: Family) -> Graph:
         runs = runs_of(family, self.models, self._drift)

@@ -44,9 +44,8 @@ def _totals(found: Inspection) -> Iterator[str]:
     yield f"{found.source}{f' ({kind})' if kind else ''}, in {counted(len(found.files), 'file')}"
     if found.claimed_parents:
         yield f"Claims to descend from {first_few(found.claimed_parents)}"
-    for reason, entries in list(grouped(found.skipped, lambda s: s.reason).items())[
-        :UNFOLDED_TENSORS
-    ]:
+    by_reason = grouped(found.skipped, lambda entry: entry.reason)
+    for reason, entries in list(by_reason.items())[:UNFOLDED_TENSORS]:
         yield f"Skipped {first_few(entry.name for entry in entries)}: {reason}"
     dtypes = ", ".join(f"{count:,} {dtype}" for dtype, count in found.dtypes.items())
     tensors = counted(len(found.tensors), "tensor")

@@ -75,17 +75,21 @@ def models_view(models: Sequence[Model]) -> RenderableType:
 def indexed_view(indexed: Indexed) -> RenderableType:
     models, pairs = indexed.models, indexed.pairs
     lines = [safe(f"{each.source}: {each.reason}") for each in indexed.skipped if not each.failed]
-    passed = [Group(Text("Skipped:", "bold"), *(Padding.indent(line, 2) for line in lines))]
+    indented = (Padding.indent(line, 2) for line in lines)
+    passed_over = [Group(Text("Skipped:", "bold"), *indented)] if lines else []
     if not models:
-        return spaced(passed if lines else [])
+        return spaced(passed_over)
     skipped = [
         safe(f"{model.name}: skipped {counted(len(model.skipped), 'tensor')} (see --json)", "dim")
         for model in models
         if model.skipped
     ]
     views: list[RenderableType] = [Group(models_view(models), *skipped)]
-    views += [pairs_table(pairs)] if pairs else [] if indexed.unread else [Text(NO_RELATIVES)]
-    return spaced([*views, *unread_view(indexed.unread), *(passed if lines else ())])
+    if pairs:
+        views.append(pairs_table(pairs))
+    elif not indexed.unread:
+        views.append(Text(NO_RELATIVES))
+    return spaced([*views, *unread_view(indexed.unread), *passed_over])
 
 
 def unread_view(unread: Sequence[Unread]) -> Iterator[RenderableType]:
