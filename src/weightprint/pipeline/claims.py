@@ -78,12 +78,11 @@ def assertions(
 def run_steps(models: Mapping[str, Model]) -> Iterator[tuple[str, str]]:
     """Each checkpoint of a run with the next. The final model may be a copy of any of them."""
     saved = sorted((m.run, m.step, label) for label, m in models.items() if m.run and m.step)
-    for run in grouped(saved, lambda entry: entry[0]).values():
-        distinct = (
-            copies[0] for copies in grouped(run, lambda entry: models[entry[2]].id).values()
-        )
-        for earlier, later in pairwise(grouped(distinct, lambda entry: entry[1]).values()):
-            yield from ((earlier[0][2], label) for *_, label in later)
+    for run in grouped((label for *_, label in saved), lambda label: models[label].run).values():
+        distinct = (copies[0] for copies in grouped(run, lambda label: models[label].id).values())
+        by_step = grouped(distinct, lambda label: models[label].step)
+        for earlier, later in pairwise(by_step.values()):
+            yield from ((earlier[0], label) for label in later)
 
 
 def is_hub_url(name: str) -> bool:

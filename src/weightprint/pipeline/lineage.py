@@ -1,6 +1,5 @@
 """Answer questions of lineage from the store."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -50,9 +49,12 @@ def compare_fingerprints(
     return _directed(store, [pair, *around], first=(a, b))[0]
 
 
+def _families(names: Iterable[str], pairs: Iterable[Pair]) -> DisjointSets:
+    return DisjointSets(names, ((pair.a, pair.b) for pair in pairs if pair.verdict == "related"))
+
+
 def _by_family(pairs: Sequence[Pair]) -> Iterable[list[Pair]]:
-    names = sorted({name for pair in pairs for name in ends(pair)})
-    families = DisjointSets(names, ((p.a, p.b) for p in pairs if p.verdict == "related"))
+    families = _families({name for pair in pairs for name in ends(pair)}, pairs)
     return grouped(pairs, lambda pair: families.leader(pair.a)).values()
 
 
@@ -116,15 +118,15 @@ def _whole_catalogue(store: Store) -> Lineage:
     everyone = dict.fromkeys([*versions, *survey.damaged])
     # Other runs may have added or removed models between the two queries.
     stored = [pair for pair in stored if ends(pair) <= everyone.keys()]
-    families = DisjointSets(everyone, ((p.a, p.b) for p in stored if p.verdict == "related"))
-    by_family = defaultdict(list, grouped(stored, lambda pair: families.leader(pair.a)))
+    families = _families(everyone, stored)
+    by_family = grouped(stored, lambda pair: families.leader(pair.a))
     pairs: list[Pair] = []
     tree, claims, forks, unread = [], [], [], []
     for leader, names in grouped(everyone, families.leader).items():
         try:
             for name in filter(damage.__contains__, names):
                 raise damage[name]
-            family = TracedFamily(known, {n: versions[n] for n in names}, by_family[leader])
+            family = TracedFamily(known, {n: versions[n] for n in names}, by_family.get(leader, []))
             judged, edges = list(family.claims()), family.edges()
             unread += list(unread_among(store, [versions[name].model for name in names]))
         except DamagedStoreError as error:

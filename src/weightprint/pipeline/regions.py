@@ -1,12 +1,34 @@
-"""Where the values of a linked piece lie in a checkpoint, for the steps that read two at once."""
+"""An open checkpoint, and where a linked piece lies in it, for the steps that read two at once."""
 
 from dataclasses import dataclass
 
+from weightprint.errors import UsageError
+from weightprint.formats.checkpoint.reader import read_checkpoint
 from weightprint.formats.encodings.base import Floats, Indices
 from weightprint.formats.encodings.rows import gather, stored_indices
-from weightprint.formats.model import Matrix
+from weightprint.formats.model import Checkpoint, Matrix
 from weightprint.lineage.match.links import Piece
 from weightprint.sources.base import Source
+
+
+@dataclass(frozen=True, slots=True)
+class OpenModel:
+    source: Source
+    checkpoint: Checkpoint
+    matrices: dict[str, Matrix]
+
+    @classmethod
+    async def read(cls, source: Source, step: str) -> "OpenModel":
+        """Read the headers. An adapter is refused, in the name of the `step` that asks."""
+        checkpoint = await read_checkpoint(source)
+        if checkpoint.adapter:
+            raise UsageError(f"{source.location} is an adapter. {step} needs the merged weights.")
+        return cls(source, checkpoint, {matrix.name: matrix for matrix in checkpoint.matrices})
+
+    async def ensure_unchanged(self) -> None:
+        """Raises `SourceChangedError` if a weight file has changed since it was opened."""
+        for name in self.checkpoint.files:
+            await (await self.source.open(name)).ensure_unchanged()
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,9 +40,8 @@ def finish_searches(store: Store) -> dict[str, DamagedStoreError]:
     # A search that meets a damaged pair leaves other models to search again.
     while True:
         unfinished = store.catalogue.unfinished()
-        if not (
-            waiting := [version for version in unfinished.versions if version.key not in tried]
-        ):
+        waiting = [version for version in unfinished.versions if version.key not in tried]
+        if not waiting:
             return blocked | unfinished.damaged
         for version in waiting:
             tried.add(version.key)

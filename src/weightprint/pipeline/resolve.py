@@ -29,6 +29,11 @@ def opened(
     return open_source(spec, credentials, settings=store.settings)
 
 
+def is_content_addressed(source: Source) -> bool:
+    """The Hub knows a file by its content. A ctime or a server's ETag can outlast a change."""
+    return source.location.startswith("hf://") and not source.is_local
+
+
 async def find_model(
     store: Store, model: str, credentials: Credentials | None = None
 ) -> str | IndexRequest:

@@ -13,7 +13,8 @@ from weightprint.errors import DamagedStoreError, WeightprintError
 from weightprint.pipeline.index.packs import each_member
 from weightprint.pipeline.index.steps import Progress, index_model
 from weightprint.pipeline.index.types import IndexRequest
-from weightprint.pipeline.lineage import pairs_of, record_lineage
+from weightprint.pipeline.lineage import pairs_of
+from weightprint.pipeline.relatives import record_lineage
 from weightprint.pipeline.resolve import find_model, resolve_all
 from weightprint.pipeline.unread import unread_among
 from weightprint.results import Indexed, Model, Unread

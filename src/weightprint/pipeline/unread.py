@@ -8,6 +8,7 @@ from weightprint.lineage.statistics import matrices_of, unread_share
 from weightprint.results import Model, Unread
 from weightprint.store.store import Store
 
+UNTESTABLE = "It has no matrix large enough to test."
 SURELY_TESTABLE = 100_000
 """A model of this many weights, with none skipped, has a matrix. Its manifest is not opened."""
 
@@ -19,7 +20,7 @@ def unread_among(store: Store, models: Iterable[Model]) -> Iterator[Unread]:
             if (share := unread_share(fingerprint)) > th.UNREAD_LIMIT:
                 yield mostly_unread(model.name, share)
             elif not matrices_of(fingerprint):
-                yield Unread(name=model.name, reason="It has no matrix large enough to test.")
+                yield Unread(name=model.name, reason=UNTESTABLE)
 
 
 def unread_in_catalogue(store: Store) -> Iterator[Unread]:

@@ -97,10 +97,6 @@ class Catalogue:
             names = connection.scalars(query.except_(select(versions.c.name).where(*is_done)))
             return _survey(connection, list(map(str, names)))
 
-    def history(self, name: str | None = None) -> list[Version]:
-        """Every version, or every version of one model, oldest first."""
-        return self.survey(None if name is None else [name], all_versions=True).whole()
-
     def find(self, label: str) -> Version | None:
         """The current version of `name`, or the version that `name@N` names."""
         if found := self.current([label]).get(label):

@@ -40,6 +40,7 @@ BEGIN_WRITE = {
 ISOLATION = {"postgresql": "READ COMMITTED"}
 # SQLite's names, and PostgreSQL's code. SQLite reports an exceeded quota as a failed write.
 NO_ROOM = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "53100")
+CORRUPT = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 # A migration meets what it makes only if the catalogue is newer than its schema number says.
 ALREADY_MADE = re.compile("already exists|duplicate column")
 
@@ -102,12 +103,8 @@ class Database:
         except (DBAPIError, OSError) as error:
             cause = error.orig if isinstance(error, DBAPIError) else error
             reason = str(cause).partition("\n")[0]
-            code = (
-                getattr(cause, "sqlite_errorname", None) or getattr(cause, "sqlstate", None) or ""
-            )
-            if code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or reason.startswith(
-                "no such "
-            ):
+            code = getattr(cause, "sqlite_errorname", None) or getattr(cause, "sqlstate", None)
+            if (code or "").startswith(CORRUPT) or reason.startswith("no such "):
                 raise DamagedStoreError.of(self.label, f"is damaged ({reason})") from None
             kind = StoreFullError if code in NO_ROOM else StoreError
             raise kind(f"Cannot use the catalogue {self.label}: {reason}") from None

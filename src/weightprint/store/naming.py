@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from weightprint.errors import UsageError
 from weightprint.sources.spec import is_download_link, public_form
 from weightprint.sources.urls import legacy_location
 from weightprint.store.files import checksum
-from weightprint.store.records import CatalogueEntry, IndexOptions
+from weightprint.store.gc import MODELS
+from weightprint.store.records import CatalogueEntry, IndexOptions, dump
 
 # At four bytes a character, this stays within the size of a key in a PostgreSQL index.
 LONGEST_NAME = 500
@@ -36,6 +37,16 @@ class NameRequest:
     def locations(self) -> tuple[str, ...]:
         """Those under which the catalogue may have the source."""
         return self.source, *self.aliases, legacy_location(self.source)
+
+    @property
+    def run(self) -> str:
+        """Names this work among the store's holds, the same for every attempt at it."""
+        return checksum(dump(replace(self, force=False)))
+
+    @property
+    def folder(self) -> str:
+        """Where the source's manifests are stored."""
+        return f"{MODELS}/{checksum(self.source.encode())}"
 
     def is_of(self, entry: CatalogueEntry) -> bool:
         if entry.options.member != self.options.member and not entry.damaged:
@@ -141,8 +152,8 @@ def _defaults(name_request: NameRequest) -> Iterator[str]:
     """The default name, then with the folders above it, then with a hash of the source."""
     name = name_request.default_name[: LONGEST_NAME // 2]
     yield name
-    above, found, _ = name_request.source.replace("\\", "/").rpartition(f"/{name}")
+    above = name_request.source.replace("\\", "/").rpartition(f"/{name}")[0]
     folders = [part for part in above.split("/") if part and not part.endswith(":")]
-    for depth in range(1, min(len(folders), MOST_FOLDERS) + 1) if found else ():
+    for depth in range(1, min(len(folders), MOST_FOLDERS) + 1):
         yield "/".join([*folders[-depth:], name])[-LONGEST_NAME:]
     yield f"{name}-{checksum(name_request.source.encode())[:8]}"

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, Select, exists, select
+from sqlalchemy import ColumnElement, Connection, RowMapping, Select, and_, exists, select
 
 from weightprint.errors import DamagedStoreError, first_few
 from weightprint.lineage import LINEAGE_VERSION
@@ -54,10 +54,8 @@ class Relatives:
                 rest = query.where(signatures.c.version > after).limit(SIGNATURES_PER_PAGE)
                 page = connection.execute(rest).mappings().all()
             for row in page:
-                yield (
-                    str(row["name"]),
-                    row["signature"] if rows.is_intact(signatures, row) else None,
-                )
+                is_intact = rows.is_intact(signatures, row)
+                yield str(row["name"]), row["signature"] if is_intact else None
             if len(page) < SIGNATURES_PER_PAGE:
                 break
             after = page[-1]["version"]
@@ -101,11 +99,11 @@ class Relatives:
         with self._database.write() as connection:
             for finding in findings:
                 _store(connection, finding)
-            same = versions.c.key == version.key, versions.c.manifest == version.manifest
             # A forced run may have outdated pairs that were valid when this one looked.
             is_outdated = pairs.c.lineage_version < LINEAGE_VERSION
             settled = ~exists().where(_includes([version.key]), is_outdated)
-            rows.update(connection, versions, *same, settled, lineage_version=LINEAGE_VERSION)
+            is_done = _is_unchanged(version) & settled
+            rows.update(connection, versions, is_done, lineage_version=LINEAGE_VERSION)
 
     def mend(self) -> None:
         """Drop the damaged pairs, and have each model that lacks a pair search again."""
@@ -138,7 +136,7 @@ class _Audit:
         """The findings are complete once this is exhausted."""
         keys = select(versions.c.key)
         ends = (exists().where(versions.c.key == end) for end in (pairs.c.a, pairs.c.b))
-        query = select(pairs, (next(ends) & next(ends)).label("has_ends"))
+        query = select(pairs, and_(*ends).label("has_ends"))
         if self._names is not None:
             keys = keys.where(versions.c.name.in_(self._names))
             query = query.where(_includes(keys))
@@ -175,8 +173,12 @@ def _includes(keys: Sequence[int] | Select[int]) -> ColumnElement[bool]:
 
 def _stands(connection: Connection, version: Version) -> bool:
     """False once it was removed, or replaced by a run that will compare it again."""
-    same = versions.c.key == version.key, versions.c.manifest == version.manifest
-    return bool(connection.scalar(select(exists().where(*same, IS_CURRENT))))
+    return bool(connection.scalar(select(exists().where(_is_unchanged(version), IS_CURRENT))))
+
+
+def _is_unchanged(version: Version) -> ColumnElement[bool]:
+    """Selects a version's row, unless another run has given it a new manifest."""
+    return (versions.c.key == version.key) & (versions.c.manifest == version.manifest)
 
 
 def _store(connection: Connection, finding: Finding) -> None:

@@ -87,6 +87,11 @@ class Store:
         if not is_intact(part.name, self.files.read(part.name)):
             raise DamagedStoreError.of(f"The fingerprint file {self.files.label}/{part.name}")
 
+    def check_parts(self, manifest: str) -> None:
+        """`check_part` for each part that the manifest at this path names."""
+        for part in self.manifest(manifest).parts:
+            self.check_part(part)
+
     def fingerprint(self, model: str | Version) -> "Fingerprint":
         """A fingerprint that reads its sketches when they are asked for, and checks them.
 

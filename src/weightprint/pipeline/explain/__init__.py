@@ -1,6 +1,6 @@
 """`explain`: read two related checkpoints again, and say what was done to one of them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from anyio.to_thread import run_sync
@@ -9,20 +9,18 @@ from threadpoolctl import threadpool_limits
 from weightprint.concurrency import map_at_once
 from weightprint.errors import SourceChangedError, UsageError
 from weightprint.fingerprint.model import Fingerprint
-from weightprint.formats.checkpoint.reader import read_checkpoint
-from weightprint.formats.model import Checkpoint
 from weightprint.lineage.operations.explanation import Account, Examined, examine
 from weightprint.lineage.operations.findings import from_fingerprints, line_noise
 from weightprint.lineage.operations.sample import choose
 from weightprint.lineage.pair.alignment import Alignment, search
 from weightprint.lineage.pair.distance import Measure
+from weightprint.pipeline.index.shard import ignore_bytes
 from weightprint.pipeline.index.steps import Progress, index_model
 from weightprint.pipeline.index.types import IndexRequest
 from weightprint.pipeline.lineage import compare_fingerprints
-from weightprint.pipeline.regions import Region
+from weightprint.pipeline.regions import OpenModel, Region
 from weightprint.pipeline.resolve import find_model, opened, resolve_all
 from weightprint.results import Explanation, Model, Pair
-from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.spec import names_a_pack
 from weightprint.store.store import Store
@@ -69,7 +67,8 @@ async def explain_models(
         opened(store, specs[names[0]], credentials) as first,
         opened(store, specs[names[1]], credentials) as second,
     ):
-        reader = _Reader(await _open(left, first), await _open(right, second), store, progress)
+        sides = await OpenModel.read(first, "`explain`"), await OpenModel.read(second, "`explain`")
+        reader = _Reader((left, right), sides, store, progress)
         account = await reader.account(pair, everything)
     size = reader.bytes_read + sum(model.bytes_read for model in indexed)
     forward, backward = (replace(account.towards(side), bytes_read=size) for side in ("b", "a"))
@@ -92,25 +91,15 @@ def _no_weights(name: str) -> UsageError:
     )
 
 
-@dataclass(frozen=True, slots=True)
-class _Side:
-    fingerprint: Fingerprint
-    source: Source
-    checkpoint: Checkpoint
-
-
-async def _open(fingerprint: Fingerprint, source: Source) -> _Side:
-    checkpoint = await read_checkpoint(source)
-    if checkpoint.adapter:
-        raise UsageError(f"{source.location} is an adapter. `explain` needs the merged weights.")
-    return _Side(fingerprint, source, checkpoint)
-
-
 class _Reader:
-    def __init__(self, a: _Side, b: _Side, store: Store, progress: Progress | None) -> None:
-        self.sides, self.progress = (a, b), progress
-        self.models = a.fingerprint, b.fingerprint
-        self.matrices = [{m.name: m for m in side.checkpoint.matrices} for side in (a, b)]
+    def __init__(
+        self,
+        models: tuple[Fingerprint, Fingerprint],
+        sides: tuple[OpenModel, OpenModel],
+        store: Store,
+        progress: Progress | None,
+    ) -> None:
+        self.models, self.sides, self.progress = models, sides, progress
         self.band_values = store.settings.memory_budget // (MATRICES_AT_ONCE * BYTES_A_VALUE)
         self.bytes_read = 0
 
@@ -124,7 +113,7 @@ class _Reader:
                 others.append(from_fingerprints(self.models[1], measure))
         chosen = readable if everything else choose(self.models[1], readable, pair)
         total = sum(self._regions(measure)[1].stored_bytes for measure in chosen)
-        on_bytes = self.progress(f"explaining {pair.b}", total) if self.progress else int
+        on_bytes = self.progress(f"explaining {pair.b}", total) if self.progress else ignore_bytes
 
         async def examined(measure: Measure) -> Examined:
             found = await self._examine(measure)
@@ -135,8 +124,7 @@ class _Reader:
         with threadpool_limits(1, "blas"):
             read = await map_at_once(examined, chosen, MATRICES_AT_ONCE)
         for side in self.sides:
-            for name in side.checkpoint.files:
-                await (await side.source.open(name)).ensure_unchanged()
+            await side.ensure_unchanged()
         seen = {measure.link for measure in chosen}
         unread = [measure.link for measure in readable if measure.link not in seen]
         return await run_sync(partial(Account, aligned, pair, read, others, unread))
@@ -152,9 +140,9 @@ class _Reader:
     def _regions(self, measure: Measure) -> tuple[Region, Region]:
         regions = []
         pieces = measure.link.a, measure.link.b
-        for piece, matrices, side in zip(pieces, self.matrices, self.sides, strict=True):
-            matrix = matrices.get(piece.name)
-            if matrix is None or matrix.size != side.fingerprint.tensors[piece.name].size:
+        for piece, model, side in zip(pieces, self.models, self.sides, strict=True):
+            matrix = side.matrices.get(piece.name)
+            if matrix is None or matrix.size != model.tensors[piece.name].size:
                 raise SourceChangedError(f"{side.source.location} changed while it was read.")
             regions.append(Region.of(piece, matrix))
         return regions[0], regions[1]

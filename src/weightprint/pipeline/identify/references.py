@@ -12,7 +12,7 @@ from weightprint.formats.encodings.base import Floats
 from weightprint.lineage.search.corners import may_share
 from weightprint.lineage.search.identify import hold_against, ranked_references
 from weightprint.lineage.thresholds import SEVERAL, UNREAD_LIMIT
-from weightprint.pipeline.unread import mostly_unread
+from weightprint.pipeline.unread import UNTESTABLE, mostly_unread
 from weightprint.results import Match, Reference
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.resolve import open_source
@@ -95,7 +95,7 @@ def _judged(found: _Finding, sample: Sample, asked: _Question) -> _Finding:
     if sample.unread_share > UNREAD_LIMIT:
         doubt = mostly_unread(reference.name, sample.unread_share).reason
     elif not sample.shapes:
-        doubt = "It has no matrix large enough to test."
+        doubt = UNTESTABLE
     if doubt:
         reference = replace(reference, status="unchecked", reason=doubt)
     return replace(found, reference=reference)

@@ -18,6 +18,7 @@ from weightprint.formats.encodings import DECODER_VERSION
 from weightprint.formats.encodings.base import Floats
 from weightprint.formats.model import Matrix
 from weightprint.lineage.statistics import is_testable
+from weightprint.pipeline.resolve import is_content_addressed
 from weightprint.sources.base import File, Source
 from weightprint.sources.spec import public_form
 from weightprint.store.files import checksum
@@ -129,7 +130,7 @@ async def _listing(source: Source) -> str:
 async def _is_unchanged(source: Source, kept: Sample) -> bool:
     if kept.pinned != public_form(source.pinned) or kept.listing != await _listing(source):
         return False
-    if source.location.startswith("hf://") and not source.is_local:
+    if is_content_addressed(source):
         # A commit cannot change, but a file that was refused, such as the card, may be given now.
         return all(kept.identities.get(name) != "" for name in await source.names())
 

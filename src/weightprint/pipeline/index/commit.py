@@ -76,8 +76,7 @@ async def _merge(
 def _check_base(store: Store, adapter: AdapterPlan) -> None:
     """Raises if an adapter's base is gone from the catalogue, or damaged."""
     store.confirm_standing(adapter.base, adapter.manifest)
-    for part in store.manifest(adapter.manifest).parts:
-        store.check_part(part)
+    store.check_parts(adapter.manifest)
 
 
 def _free_replaced_files(store: Store) -> None:

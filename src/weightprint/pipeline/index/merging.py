@@ -79,9 +79,8 @@ async def apply_adapter(
                 left = _unpaired(source, plan, update, left, own.hints, base.hints)
             factors = (right.T, left.T) if turn else (left, right)
             if update.magnitude:
-                norms = (await read_finite(source, update.magnitude)).reshape(
-                    (1, -1) if turn else (-1, 1)
-                )
+                magnitudes = await read_finite(source, update.magnitude)
+                norms = magnitudes.reshape((1, -1) if turn else (-1, 1))
                 entry = None
                 if origin in matrices:
                     values = await read_matrix(files, matrices[origin])
@@ -98,13 +97,18 @@ async def apply_adapter(
             entries.append(_renamed(entry, name))
     merged = _overlay(start, Manifest(tuple(entries), await run_sync(writer.close)))
 
+    return _described(merged, plan, own.hints, base)
+
+
+def _described(merged: Manifest, plan: AdapterPlan, own: Hints, base: Manifest) -> Manifest:
+    """With the adapter's own claims, step and licence, and the rest of the base's hints."""
     present = {entry.summary.name for entry in merged.entries}
     hints = replace(
         base.hints,
-        claimed_parents=(not plan.is_given and own.hints.claimed_parents) or (plan.base,),
-        claimed_relation=own.hints.claimed_relation,
-        step=own.hints.step,
-        license=own.hints.license,
+        claimed_parents=(not plan.is_given and own.claimed_parents) or (plan.base,),
+        claimed_relation=own.claimed_relation,
+        step=own.step,
+        license=own.license,
         aliases=tuple(alias for alias in base.hints.aliases if alias[0] not in present),
     )
     skipped = tuple(entry for entry in base.skipped if entry.name not in present)
@@ -141,40 +145,30 @@ def _unpaired(
         return left
     if not (heads := counts[part]) or len(left) % (2 * heads):
         raise refusal(source, plan.settings, f"{plan.base} does not give its number of heads")
-    return np.ascontiguousarray(left.reshape(heads, -1, 2, update.rank).swapaxes(1, 2)).reshape(
-        left.shape
-    )
+    halves = left.reshape(heads, -1, 2, update.rank).swapaxes(1, 2)
+    return np.ascontiguousarray(halves).reshape(left.shape)
 
 
 def _transposed(
     source: Source, plan: AdapterPlan, base: Fingerprint, names: Sequence[str]
 ) -> list[bool]:
     """Whether each weight is the transpose of B @ A. Its shape tells, unless it is square."""
-    shapes = []
+    is_input_first, turned = _input_first(base, plan.settings.fan_in_fan_out), []
     for update, name in zip(plan.updates, names, strict=True):
         tensor = base.tensors.get(name)
         if tensor is None or tensor.is_vector:
-            raise refusal(
-                source, plan.settings, f"{plan.base} has no indexed matrix for {update.module}"
-            )
-        shapes.append(shape := (tensor.rows, tensor.columns))
+            cause = f"{plan.base} has no indexed matrix for {update.module}"
+            raise refusal(source, plan.settings, cause)
+        shape = tensor.rows, tensor.columns
         if update.shape not in (shape, shape[::-1]):
-            raise refusal(
-                source,
-                plan.settings,
-                f"{name} is {list(shape)} in {plan.base}, not {list(update.shape)}",
-            )
-    is_input_first = _input_first(base, plan.settings.fan_in_fan_out)
-    embeddings = [
-        update.is_embedding or (update.is_turned and role_of(name).projection == "embedding")
-        for update, name in zip(plan.updates, names, strict=True)
-    ]
-    return [
-        update.shape != shape if shape[0] != shape[1] else is_embedding or is_input_first(name)
-        for update, name, shape, is_embedding in zip(
-            plan.updates, names, shapes, embeddings, strict=True
-        )
-    ]
+            cause = f"{name} is {list(shape)} in {plan.base}, not {list(update.shape)}"
+            raise refusal(source, plan.settings, cause)
+        if tensor.rows != tensor.columns:
+            turned.append(update.shape != shape)
+        else:
+            is_table = update.is_turned and role_of(name).projection == "embedding"
+            turned.append(update.is_embedding or is_table or is_input_first(name))
+    return turned
 
 
 def _input_first(base: Fingerprint, is_stated: bool) -> Callable[[str], bool]:

@@ -19,6 +19,7 @@ from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
 from weightprint.sources.spec import names_a_pack
 from weightprint.store.files import checksum
+from weightprint.store.gc import SHARDS
 from weightprint.store.records import dump
 from weightprint.store.store import Store
 
@@ -77,10 +78,9 @@ async def plan_import(store: Store, source: Source, request: IndexRequest) -> Mo
     name = await run_sync(store.catalogue.name_for, name_request)
     stamp = Stamp(source.selected or "", pack.file.size, pack.file.identity)
     # Nothing is written here until the bytes match this SHA-256, and no shard has such a key.
-    contents = f"shards/{checksum(dump(['pack', source.location, stamp, member.model_dump()]))}"
-    folder, outline = f"models/{checksum(source.location.encode())}", f"{contents}/result.json.gz"
-    run = checksum(dump(replace(name_request, force=False)))
-    await run_sync(store.holds.take, run, {folder, contents})
+    contents = f"{SHARDS}/{checksum(dump(['pack', source.location, stamp, member.model_dump()]))}"
+    outline = f"{contents}/result.json.gz"
+    await run_sync(store.holds.take, name_request.run, {name_request.folder, contents})
     is_known = stamp.identity and not request.force and await run_sync(_is_stored, store, outline)
     if not is_known:
         await _store(store, pack, member, outline)
@@ -89,8 +89,8 @@ async def plan_import(store: Store, source: Source, request: IndexRequest) -> Mo
         source=source.pinned,
         name=name,
         name_request=name_request,
-        run=run,
-        folder=folder,
+        run=name_request.run,
+        folder=name_request.folder,
         outline=outline,
         stamps=(stamp,),
         shards=(),

@@ -15,6 +15,7 @@ from weightprint.formats.model import Checkpoint, Shard
 from weightprint.formats.selection import Selection
 from weightprint.sources.base import Source
 from weightprint.store.files import MANIFEST_SUFFIX, checksum
+from weightprint.store.gc import SHARDS
 from weightprint.store.records import dump
 from weightprint.store.store import Store
 
@@ -42,21 +43,21 @@ async def plan_source(
         stamps[file_name] = Stamp(file_name, file.size, file.identity)
 
     def write() -> ModelPlan:
-        folder = f"models/{checksum(source.location.encode())}"
-        run = checksum(dump(replace(name_request, force=False)))
         planned = [_plan_shard(source, request, shard, stamps) for shard in checkpoint.shards]
         outputs = shard_outputs(request.bgz7, checkpoint) if request.bgz7 else {}
         shards = [replace(shard, bgz7=outputs.get(shard.file)) for shard, _ in planned]
-        store.holds.take(run, {folder, *(shard.folder for shard in shards)})
+        store.holds.take(
+            name_request.run, {name_request.folder, *(shard.folder for shard in shards)}
+        )
         for shard, plan in planned:
             store.files.write(shard.plan_path, plan)
         return ModelPlan(
             source=source.pinned,
             name=name,
             name_request=name_request,
-            run=run,
-            folder=folder,
-            outline=_write_outline(store, folder, checkpoint, tokens),
+            run=name_request.run,
+            folder=name_request.folder,
+            outline=_write_outline(store, name_request.folder, checkpoint, tokens),
             stamps=tuple(stamps.values()),
             shards=tuple(_with_hashing(shards, stamps) if request.sha256 else shards),
             warnings=checkpoint.warnings,
@@ -93,7 +94,7 @@ def _plan_shard(
     reference = ShardRef(
         source=source.pinned,
         file=shard.file,
-        folder=f"shards/{checksum(plan)}",
+        folder=f"{SHARDS}/{checksum(plan)}",
         weight_bytes=sum(matrix.stored_bytes for matrix in shard.matrices),
         reread=request.force or any(stamp.identity is None for stamp in read),
     )

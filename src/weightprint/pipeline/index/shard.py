@@ -58,8 +58,7 @@ def _is_reusable(store: Store, shard: ShardRef) -> bool:
     """A damaged result is made again, which is how indexing repairs a model."""
     if is_finished(store, shard):
         with suppress(DamagedStoreError):
-            for part in store.manifest(shard.result_path).parts:
-                store.check_part(part)
+            store.check_parts(shard.result_path)
             return True
     return False
 

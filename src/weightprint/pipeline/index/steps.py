@@ -11,7 +11,7 @@ from dataclasses import replace
 from weightprint.concurrency import map_at_once
 from weightprint.errors import FormatError, as_one
 from weightprint.fingerprint.stream.budget import Budget
-from weightprint.pipeline.resolve import find_model, opened
+from weightprint.pipeline.resolve import find_model, is_content_addressed, opened
 from weightprint.results import Model
 from weightprint.sources.base import Source
 from weightprint.sources.credentials import Credentials
@@ -86,7 +86,7 @@ async def index_model(
     """
     async with opened(store, request.source, credentials) as source:
         plan = await plan_opened(store, source, request, credentials, dependents)
-        if fresh and not _is_content_addressed(source):
+        if fresh and not is_content_addressed(source):
             plan = replace(plan, shards=tuple(replace(s, reread=True) for s in plan.shards))
         on_bytes = progress(plan.name, plan.total_bytes) if progress else ignore_bytes
 
@@ -100,11 +100,6 @@ async def index_model(
     for warning in model.warnings:
         log.warning("%s: %s", model.name, warning)
     return model
-
-
-def _is_content_addressed(source: Source) -> bool:
-    """The Hub knows a file by its content. A ctime or a server's ETag can outlast a change."""
-    return source.location.startswith("hf://") and not source.is_local
 
 
 async def plan_opened(

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from weightprint.errors import UsageError, first_few
 from weightprint.formats import encodings
-from weightprint.formats.checkpoint.reader import read_checkpoint
 from weightprint.formats.encodings.scaled import CALIBRATION
 from weightprint.formats.model import Checkpoint
 from weightprint.lineage import sentences
@@ -15,13 +14,14 @@ from weightprint.lineage.pair.alignment import Alignment, search
 from weightprint.lineage.pair.distance import State
 from weightprint.lineage.pair.verdict import count_differences, count_matches
 from weightprint.lineage.rules import classify, judge_kinship
+from weightprint.pipeline.index.shard import ignore_bytes
+from weightprint.pipeline.regions import OpenModel
 from weightprint.pipeline.resolve import opened
 from weightprint.pipeline.session import Session
 from weightprint.results import Pair
-from weightprint.sources.base import Source
 
 from .subjects import Subject
-from .values import OpenModel, Tally, ValueCheck, check_values
+from .values import Tally, ValueCheck, check_values
 
 LISTED_TENSORS = 5
 
@@ -30,7 +30,7 @@ async def check_exactly(
     session: Session, base: Subject, model: Subject, pair: Pair
 ) -> tuple[Pair, list[str]]:
     """The pair with the kind that every value shows, and why."""
-    store, credentials = session.store, session.credentials
+    store, credentials, progress = session.store, session.credentials, session.progress
     if base.source is None or model.source is None:
         raise UsageError(
             "--exact reads the weights, and only a fingerprint of "
@@ -43,18 +43,20 @@ async def check_exactly(
         opened(store, base.source, credentials) as base_files,
         opened(store, model.source, credentials) as model_files,
     ):
-        (original, before), (copy, after) = await _read(base_files), await _read(model_files)
-        total = sum(matrix.stored_bytes for matrix in after.matrices)
-        on_bytes = session.progress(f"checking {model.name}", total) if session.progress else int
+        original = await OpenModel.read(base_files, "--exact")
+        copy = await OpenModel.read(model_files, "--exact")
+        total = sum(matrix.stored_bytes for matrix in copy.checkpoint.matrices)
+        on_bytes = progress(f"checking {model.name}", total) if progress else ignore_bytes
         check = await check_values(original, copy, aligned.links, on_bytes)
-        for files, checkpoint in ((base_files, before), (model_files, after)):
-            for name in checkpoint.files:
-                await (await files.open(name)).ensure_unchanged()
+        await original.ensure_unchanged()
+        await copy.ensure_unchanged()
+
     caveats = _caveats(check, copy, aligned)
     edited = [name for name, excuse in caveats.items() if not excuse]
     finer = _below_float32(check, aligned)
     changed = (*edited, *(name for name, state in finer.items() if state == "changed"))
-    doubts, sketched = list(_doubts(check, caveats, before, after)), count_differences(aligned)
+    doubts = list(_doubts(check, caveats, original.checkpoint, copy.checkpoint))
+    sketched = count_differences(aligned)
     # Where not every value could be checked, what the sketches show still stands.
     found = replace(sketched, changed=changed or sketched.changed, is_complete=False)
     if not doubts:
@@ -75,13 +77,6 @@ async def check_exactly(
     hidden = pair.smallest_visible_change if kind == "quantized" else None
     pair = replace(pair, kind=kind, smallest_visible_change=hidden, evidence=(kinship, *reasons))
     return pair, reasons
-
-
-async def _read(source: Source) -> tuple[OpenModel, Checkpoint]:
-    checkpoint = await read_checkpoint(source)
-    if checkpoint.adapter:
-        raise UsageError(f"{source.location} is an adapter. --exact needs the merged weights.")
-    return OpenModel(source, {matrix.name: matrix for matrix in checkpoint.matrices}), checkpoint
 
 
 def _below_float32(check: ValueCheck, aligned: Alignment) -> dict[str, State]:

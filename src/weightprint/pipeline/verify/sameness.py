@@ -33,7 +33,9 @@ def loading_differences(base: Subject, model: Subject, *, rounded: bool) -> Iter
     naming = naming_of(base, model)
     if naming.foreign_prefix:
         yield f"A loader would not remove the prefix {naming.foreign_prefix!r} from the names."
-    lone_in_base, lone_in_model = _lone_buffers(base, model, naming, rounded)
+    equal = equal_buffers(base, model, naming, rounded)
+    named = naming.counterparts(base.buffers, model.buffers)
+    lone_in_base, lone_in_model = _lone_buffers(base, model, named | equal)
     for whose, names in (
         ("model", [*naming.only_in_b, *lone_in_model]),
         ("base", [*naming.only_in_a, *lone_in_base]),
@@ -45,7 +47,10 @@ def loading_differences(base: Subject, model: Subject, *, rounded: bool) -> Iter
         kept = naming.counterparts(before, after)
         if reshaped := [y for x, y in kept.items() if before[x] != after[y]]:
             yield f"Tensors kept their names but not their shapes: {first_few(reshaped)}."
-    yield from _changed_buffers(base, model, naming, rounded)
+    # An adapter keeps its base's buffers. Of a stored model, the values are not known.
+    were_read = all(side.inventory and not side.inventory.is_adapter for side in (base, model))
+    if were_read and (differing := [y for x, y in named.items() if x not in equal]):
+        yield f"Tensors that are skipped as masks or tables differ: {first_few(differing)}."
     if not rounded:  # A quantizer chooses these scales itself.
         yield from _changed_scales(base, model, naming)
 
@@ -90,16 +95,6 @@ def equal_buffers(base: Subject, model: Subject, naming: Naming, rounded: bool) 
     return equal
 
 
-def _changed_buffers(base: Subject, model: Subject, naming: Naming, rounded: bool) -> Iterator[str]:
-    equal = equal_buffers(base, model, naming, rounded)
-    named = naming.counterparts(base.buffers, model.buffers)
-    # An adapter keeps its base's buffers. Of a stored model, the values are not known.
-    if not all(side.inventory and not side.inventory.is_adapter for side in (base, model)):
-        return
-    if differing := [y for x, y in named.items() if x not in equal]:
-        yield f"Tensors that are skipped as masks or tables differ: {first_few(differing)}."
-
-
 def equal_scales(base: Subject, model: Subject, naming: Naming) -> dict[str, str]:
     """The base's scales of activations that the model holds too, with their names there.
 
@@ -134,24 +129,20 @@ def _changed_scales(base: Subject, model: Subject, naming: Naming) -> Iterator[s
 
 
 def _lone_buffers(
-    base: Subject, model: Subject, naming: Naming, rounded: bool
+    base: Subject, model: Subject, paired: dict[str, str]
 ) -> tuple[list[str], list[str]]:
     """Those of the base, and those of the model, that the other neither has nor computes."""
-    paired = naming.counterparts(base.buffers, model.buffers)
-    paired |= equal_buffers(base, model, naming, rounded)
-
-    def is_computed(name: str, loaded: Subject) -> bool:
-        if _is_graph(base if loaded is model else model) and not _is_graph(loaded):
-            return True  # An export holds as constants what the original's code computes.
-        if _FROM_THE_CONFIG.fullmatch(name):
-            return not has_gguf_names(loaded.fingerprint.tensors)
-        return bool(_RECOMPUTED.search(name))
-
+    of_base, of_model = base.buffers - paired.keys(), model.buffers - {*paired.values()}
     return (
-        [name for name in sorted(base.buffers - paired.keys()) if not is_computed(name, model)],
-        [
-            name
-            for name in sorted(model.buffers - {*paired.values()})
-            if not is_computed(name, base)
-        ],
+        [name for name in sorted(of_base) if not _is_computed(name, owner=base, other=model)],
+        [name for name in sorted(of_model) if not _is_computed(name, owner=model, other=base)],
     )
+
+
+def _is_computed(name: str, owner: Subject, other: Subject) -> bool:
+    """Whether the loader of `other` computes a buffer that only `owner` stores."""
+    if _is_graph(owner) and not _is_graph(other):
+        return True  # An export holds as constants what the original's code computes.
+    if _FROM_THE_CONFIG.fullmatch(name):
+        return not has_gguf_names(other.fingerprint.tensors)
+    return bool(_RECOMPUTED.search(name))

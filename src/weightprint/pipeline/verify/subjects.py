@@ -28,6 +28,7 @@ from weightprint.sources.spec import (
     names_a_pack,
     public_form,
 )
+from weightprint.store.records import Version
 
 from .buffers import Buffer
 from .inventory import Inventory, read_inventory
@@ -128,8 +129,13 @@ class Subjects:
     def confirm_standing(self) -> None:
         """Raises `StoreChangedError` if a model that was read has left the catalogue since."""
         for name in self.by_name:
-            if not self.store.catalogue.find(name):
-                raise StoreChangedError.of(name) from None
+            self._version(name)
+
+    def _version(self, name: str) -> Version:
+        """That of a name which was in the catalogue a moment ago."""
+        if version := self.store.catalogue.find(name):
+            return version
+        raise StoreChangedError.of(name) from None
 
     def _refuse_if_ambiguous(self, model: str) -> None:
         path = local_path(model)
@@ -150,9 +156,7 @@ class Subjects:
         return subject
 
     def _read_name(self, name: str) -> Subject:
-        """`name` was in the catalogue a moment ago."""
-        if not (version := self.store.catalogue.find(name)):
-            raise StoreChangedError.of(name)
+        version = self._version(name)
         model = version.model
         if names_a_pack(model.source):
             log.warning("%s was imported from a pack, so its weights were not seen.", name)
@@ -186,9 +190,7 @@ class Subjects:
             adapter_files=inventory.adapters,
             skipped=(*model.skipped, *scales),
         )
-        if not (version := store.catalogue.find(model.name)):
-            raise StoreChangedError.of(model.name)
-        fingerprint = store.fingerprint(version)
+        fingerprint = store.fingerprint(self._version(model.name))
         return Subject(model.name, reading, fingerprint, request.source, inventory, base)
 
     async def _inventory(self, spec: str) -> Inventory:

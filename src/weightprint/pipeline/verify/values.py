@@ -13,7 +13,7 @@ from weightprint.formats.encodings.base import Bounds, Floats, Indices
 from weightprint.formats.encodings.rows import as_slice, read_buffers
 from weightprint.formats.model import Matrix
 from weightprint.lineage.match.links import Link
-from weightprint.pipeline.regions import Region
+from weightprint.pipeline.regions import OpenModel, Region
 from weightprint.sources.base import Source
 
 CHECKED_VALUES = 1 << 18
@@ -23,12 +23,6 @@ TRANSPOSED_BAND_VALUES = 1 << 25
 """Of the base, held at once. Each band of a transposed matrix costs a pass over all of it."""
 INTERMEDIATE_TYPES = (np.float16, ml_dtypes.bfloat16)
 """Quantizers often load a model in one of these, and so round it twice."""
-
-
-@dataclass(frozen=True, slots=True)
-class OpenModel:
-    source: Source
-    matrices: dict[str, Matrix]
 
 
 @dataclass(slots=True)

@@ -93,8 +93,9 @@ async def find_models(spec: str, source: Source, watched: WatchList) -> Search:
         search.models.extend([await found(subfolder + f) for f in files if names_a_pack(f)])
         is_adapter = "adapter_config.json" in files
         is_described = is_adapter or "config.json" in files
-        here = list(_models(location, files, is_described=is_described))
-        for other in _other_weights(files, {name for names in here for name in names}):
+        weights = sets.weight_sets(filter(sets.is_weights, files))
+        here = list(_models(location, files, weights, is_described=is_described))
+        for other in _other_weights(weights, {name for names in here for name in names}):
             is_part = (is_described or PIPELINE_INDEX in files) and not other.is_whole_model
             if is_part or len(other.files) > 1:
                 search.skip(
@@ -111,7 +112,6 @@ async def find_models(spec: str, source: Source, watched: WatchList) -> Search:
             folders[:] = [folder for folder in folders if folder not in parts]
             continue
         taken = {names[0] for names in here}
-        weights = sets.weight_sets(filter(sets.is_weights, files))
         if rest := [each.name for each in weights if each.name not in taken]:
             search.skip(location, f"Taken for a copy of the weights beside it: {first_few(rest)}.")
         if foreign := [name for name in files if sets.is_foreign(name)]:
@@ -165,9 +165,10 @@ async def _parts_of_model(
     return folders
 
 
-def _other_weights(files: Sequence[str], taken: Collection[str]) -> Iterator[sets.WeightSet]:
+def _other_weights(
+    candidates: Sequence[sets.WeightSet], taken: Collection[str]
+) -> Iterator[sets.WeightSet]:
     """The weight files of a folder that are neither its models nor copies of them."""
-    candidates = sets.weight_sets(filter(sets.is_weights, files))
     known = [each for each in candidates if each.name in taken]
     for each in candidates:
         # An index may name any file as its shard. Indexing warns of those that it does not.
@@ -178,10 +179,9 @@ def _other_weights(files: Sequence[str], taken: Collection[str]) -> Iterator[set
 
 
 def _models(
-    location: str, files: Sequence[str], *, is_described: bool
+    location: str, files: Sequence[str], candidates: Sequence[sets.WeightSet], *, is_described: bool
 ) -> Iterator[tuple[str, ...]]:
     """For each model in one folder, the names that stand for it. "" is the folder itself."""
-    candidates = sets.weight_sets(filter(sets.is_weights, files))
     if preferred := [each for each in candidates if not sets.is_fallback(each.name)]:
         # Beside these, a PyTorch or ONNX file is a copy, unless the folder holds loose models.
         is_loose = not is_described and not any(each.is_whole_model for each in candidates)

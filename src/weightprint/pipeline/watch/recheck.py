@@ -21,10 +21,11 @@ from weightprint.formats.checkpoint.files import PIPELINE_INDEX, probed_names
 from weightprint.formats.checkpoint.side_files import open_if_present
 from weightprint.formats.checkpoint.weight_sets import all_parts, is_foreign, is_weights
 from weightprint.pipeline.index.commit import merge_source
-from weightprint.pipeline.index.shard import is_finished, read_shard
+from weightprint.pipeline.index.shard import ignore_bytes, is_finished, read_shard
 from weightprint.pipeline.index.steps import index_model, plan_opened
 from weightprint.pipeline.index.types import IndexRequest
-from weightprint.pipeline.lineage import get_lineage, record_lineage
+from weightprint.pipeline.lineage import get_lineage
+from weightprint.pipeline.relatives import record_lineage
 from weightprint.pipeline.resolve import opened
 from weightprint.results import Claim, Model
 from weightprint.sources.base import Source
@@ -137,13 +138,11 @@ def _requests(
             requests.append(IndexRequest.recheck(entry, force=force))
     # Links come last, so that `latest` does not stand in for the folder that it points to.
     for model in sorted(found, key=lambda model: _real(model.locations[0]) != model.locations[0]):
-        places = set(map(_real, model.locations))
+        own, places = _real(model.locations[0]), set(map(_real, model.locations))
         if model.members:
-            new = [
-                name for name in model.members if (_real(model.locations[0]), name) not in packed
-            ]
+            new = [name for name in model.members if (own, name) not in packed]
             requests += (IndexRequest(model.spec, force=force, member=name) for name in new)
-            packed.update((_real(model.locations[0]), name) for name in new)
+            packed.update((own, name) for name in new)
         elif seen.isdisjoint(places):
             requests.append(IndexRequest(model.spec, force=force))
             seen |= places
@@ -267,7 +266,7 @@ async def confirm_unchanged(
         if await run_sync(lambda: any(s.reread or not is_finished(store, s) for s in plan.shards)):
             return None
         # Finished shards may still add up to another model: one fewer, or those of a killed run.
-        results = [await read_shard(store, source, shard, lambda _: None) for shard in plan.shards]
+        results = [await read_shard(store, source, shard, ignore_bytes) for shard in plan.shards]
         model = await merge_source(store, source, plan, results, credentials)
     if (model.id, model.claimed_parents) != (known.model.id, known.model.claimed_parents):
         return None
