@@ -57,3 +57,11 @@ def test_the_slopes_interval_holds_the_true_one_95_times_in_100():
     xs, errors = rng.lognormal(size=(400, 30)), rng.standard_t(2, (400, 30))
     found = np.array([slope_interval(x, 3 * x + e) for x, e in zip(xs, errors, strict=True)])
     assert 0.92 < np.mean((found[:, 0] < 3) & (found[:, 1] > 3)) < 0.99
+
+
+def test_weight_decay_does_not_move_the_fork():
+    def mean_position(decay):
+        children = (trained(pretrained(), task, rate=3e-4, decay=decay) for task in range(1, 7))
+        return np.mean([pair_of(pretrained(), child).fork.position for child in children])
+
+    assert mean_position(1) == pytest.approx(mean_position(0), abs=0.1)

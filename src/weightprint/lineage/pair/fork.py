@@ -39,6 +39,9 @@ MOST_LINES = 1 << 15
 SCALING_SAMPLE = 7
 MEDIAN_CHI_SQUARE = 0.455
 """The median of χ² with one degree of freedom."""
+DECAY_SEEN = 2 / 3
+"""The share of a covariance with d that reaches the slope. The weights fall as a half's estimate
+of d rises, and that estimate scatters as χ² with eight degrees of freedom."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,8 @@ class _Estimate(NamedTuple):
     squared_drift: float
     """Σd / Σn."""
     by_rows: bool
+    decay_shift: float
+    """How far a λ of 1 would move the position."""
 
 
 def measure_training(found: Alignment, changes: list[LineChanges], similarity: float) -> Training:
@@ -127,6 +132,7 @@ def _is_scaling(found: Alignment, changes: list[LineChanges]) -> bool:
         or find_removal(found.a, found.b, axes[0].link, 1)
         for axes in sample
     )
+    # Most of the sample must be scaled. The count stops at a majority of others.
     others = (each for each in scaled if not each)
     return len(list(islice(others, most := len(sample) // 2 + 1))) < most
 
@@ -161,19 +167,18 @@ def _regress(lines: LineChanges) -> Iterator[_Estimate]:
     """Weighted instrumental-variable regression of g on d and n, with a sandwich variance.
 
     The sketches' noise in d would flatten an ordinary slope, so each half of the bins is the
-    instrument for the other. The noise in g is 2·w·δ, whose variance goes with n·d.
+    instrument for the other. The noise in g is r = 2·w·δ, whose variance goes with n·d.
     """
     held = slice(None) if lines.size.all() else lines.size > 0
     growth, size, moved = lines.growth[held], lines.size[held], lines.moved[held]
     halves = [half[held] for half in lines.halves]
     total_moved, squared_size = moved.sum(), size**2
-    instruments = []
-    for half in halves:
-        # A third of the mean keeps a line whose d is underestimated from taking all the weight.
-        weights = 1 / (size * (half + total_moved / len(moved) / 3))
-        instruments.append(
-            weights * (half - size * (weights @ (half * size)) / (weights @ squared_size))
-        )
+    # A third of the mean keeps a line whose d is underestimated from taking all the weight.
+    weights = [1 / (size * (half + total_moved / len(moved) / 3)) for half in halves]
+    instruments = [
+        weight * (half - size * (weight @ (half * size)) / (weight @ squared_size))
+        for weight, half in zip(weights, halves, strict=True)
+    ]
     both = instruments[0] + instruments[1]
     strength = instruments[0] @ halves[1] + instruments[1] @ halves[0]
     if strength <= 0:  # All lines moved in proportion to their size, just as decay moves them.
@@ -181,6 +186,7 @@ def _regress(lines: LineChanges) -> Iterator[_Estimate]:
     slope = both @ growth / strength
     residuals = growth - slope * moved
     residuals -= size * middle_value(residuals / size)
+    decay_shift = DECAY_SEEN * float(np.add(*weights) @ residuals**2 / (4 * strength))
     variance = float(np.square(both * residuals).sum() / (2 * strength) ** 2)
 
     total = float(growth.sum() / total_moved)
@@ -188,10 +194,24 @@ def _regress(lines: LineChanges) -> Iterator[_Estimate]:
     rounded = lines.rounding.sum() / total_moved / max(variation, 0.01)
     bias = th.ROUNDED_DECAY * max(abs(total) - 1, 0) * math.sqrt(rounded)
     squared_drift, by_rows = float(total_moved / size.sum()), lines.link.b.axis == "rows"
-    yield _Estimate(float(1 - slope) / 2, variance, bias, total, squared_drift, by_rows)
+    position = float(1 - slope) / 2
+    yield _Estimate(position, variance, bias, total, squared_drift, by_rows, decay_shift)
+
+
+def _without_decay(estimates: list[_Estimate]) -> list[_Estimate]:
+    """Correct the positions for weight decay, which makes a parent look like a sibling.
+
+    Decay puts the noise of g into d as well: ‖δ − λw/2‖² holds −λr/2, so the two have a covariance
+    of −λr²/2. One λ acts on all matrices. It is taken as their median loss of squared norm, beyond
+    the ±d that training alone could explain.
+    """
+    losses = [(np.clip(e.growth, -1, 1) - e.growth) * e.squared_drift for e in estimates]
+    decay = float(np.median(losses))
+    return [e._replace(position=e.position - decay * e.decay_shift) for e in estimates]
 
 
 def _fork(estimates: list[_Estimate], drift: float) -> Fork:
+    estimates = _without_decay(estimates)
     position, error, bias = _pooled(estimates)
     variance = error**2 + th.LEAST_ERROR**2 + (th.DRIFT_ERROR / drift) ** 2
     # Rows and columns of an ancestor agree. Those of siblings weigh the two changes differently.
