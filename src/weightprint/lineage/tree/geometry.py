@@ -18,6 +18,8 @@ from weightprint.lineage.match.links import Matching, Piece, spread
 from weightprint.lineage.pair.compare import why_incomparable
 from weightprint.lineage.statistics import Doubles, matrices_of, squared
 
+from .fit import distances_from
+
 HELD_LINES = 1_500_000
 """For the whole family: about 120 MB. A larger family has fewer matrices and rows a model."""
 MIN_ROWS = 32
@@ -93,8 +95,7 @@ class FamilySample:
         held = [i for i, name in enumerate(self.names) if matrix in self.points[name]]
         cells = np.stack([self.points[self.names[i]][matrix].sketches.ravel() for i in held])
         offsets, sizes = cells.astype(np.float64) - cells[0], squared(cells).sum(axis=1)
-        products = offsets @ offsets.T
-        drifts = np.maximum(np.diag(products)[:, None] + np.diag(products) - 2 * products, 0)
+        drifts = np.maximum(distances_from(offsets @ offsets.T), 0)
         drifts[drifts > th.REPLACED * (sizes[:, None] + sizes)] = np.nan
         return held, drifts / (np.median(sizes) or 1)
 
