@@ -11,7 +11,7 @@ from weightprint.lineage.statistics import Doubles
 from weightprint.results import Pair
 
 from .depths import fork_of
-from .fit import affine
+from .fit import affine, products_from
 from .geometry import FamilySample
 
 NEIGHBOURS = 64
@@ -24,10 +24,15 @@ class Paths:
     """Most questions are about three models, in the order in which one may have led to the next."""
 
     def __init__(self, sample: FamilySample, pair: PairOf) -> None:
-        self.sample, self.pair = sample, pair
+        self.sample, self._pair_alone = sample, pair
+        self.pointed: dict[tuple[str, str], Pair] = {}
+        """Pairs whose direction shows only among more models."""
         self.angle = cache(sample.angle)
         self.distances = sample.distances()
         self.place = {name: number for number, name in enumerate(sample.names)}
+
+    def pair(self, a: str, b: str) -> Pair:
+        return self.pointed.get((a, b)) or self._pair_alone(a, b)
 
     def distance(self, one: str, other: str) -> float:
         """Squared."""
@@ -51,10 +56,10 @@ class Paths:
         if not (near := self.neighbours(name, others)):
             return {}
         distances = self.among(*near, name)
-        reach = distances[-1, :-1]
-        products = np.nan_to_num((reach[:, None] + reach - distances[:-1, :-1]) / 2, neginf=0)
+        products = np.nan_to_num(products_from(distances, -1)[:-1, :-1], neginf=0)
         # The ridge shares a weight evenly among models that can stand in for each other.
-        return dict(zip(near, affine(products + np.diag(1e-3 * reach)).tolist(), strict=True))
+        ridge = np.diag(1e-3 * np.diag(products))
+        return dict(zip(near, affine(products + ridge).tolist(), strict=True))
 
     def precedes(self, base: str, names: Sequence[str], *, surely: bool = False) -> bool:
         """Whether the forks allow that all the others came from `base` or, `surely`, show it."""
