@@ -60,8 +60,18 @@ def test_a_rescaling_is_named_under_every_permutation(base):
         ([1.5], 0.27, ("rescaled",)),
         ([1.5], 0.4, ()),
         ([0, 1, 1, 1], 0, ()),
+        ([0, 1, 1, 1], 0.3, ()),
+        ([0, 0.01, 0.1, 0.01], 0.05, ("rescaled",)),
     ],
-    ids=["barely larger", "barely smaller", "trained", "mostly trained", "emptied rows"],
+    ids=[
+        "barely larger",
+        "barely smaller",
+        "trained",
+        "mostly trained",
+        "emptied rows",
+        "emptied and trained",
+        "emptied and scaled down",
+    ],
 )
 def test_a_rescaling_does_not_depend_on_the_order_of_the_models(base, factors, drift, changes):
     tensors = llama(**SHAPE)

@@ -194,12 +194,15 @@ def _distance_without_scales(a: Lines, b: Lines) -> float | None:
 
     For each line, ‖b − a‖² = (‖b‖ − ‖a‖)² + ‖a‖·‖b‖·c², where c is the distance between the two
     unit vectors. The last term must be a small share of the whole, and c must be small. Neither
-    test depends on which model is `a`.
+    test depends on which model is `a`. Both leave out the lines that are zero on either side,
+    which would outweigh lines that were scaled far down.
     """
     scales = _scales(a.norms, b.norms)
     left = squared(b.sketches * scales[:, None] - a.sketches)  # A line's sum is ‖a‖²·c².
-    turned = float((left / scales[:, None]).sum())
-    whole = min(float(line_distances(a, b).sum()), float(a.norms.astype(np.float64) @ b.norms))
+    products = a.norms.astype(np.float64) * b.norms
+    kept = products > 0
+    turned = float((left.sum(axis=1) / scales)[kept].sum())
+    whole = min(float(line_distances(a, b)[kept].sum()), float(products.sum()))
     return float(left.sum()) if turned < th.SCALE_SHARE * whole else None
 
 
