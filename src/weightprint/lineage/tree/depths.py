@@ -27,7 +27,7 @@ class Depths:
         self._names, self._distances = names, distances
         self._differences, self._weights = np.zeros((2, *distances.shape))
         # Weights that span more orders of magnitude than this would be lost to rounding.
-        self._floor = (1e-3 * np.median(distances[np.isfinite(distances)])) ** 2 or 1e-30
+        self._floor = (1e-5 * np.median(distances[np.isfinite(distances)])) ** 2 or 1e-30
         place = {name: number for number, name in enumerate(names)}
         for pair in pairs:
             if pair.a in place and pair.b in place and (fork := fork_of(pair)):
@@ -53,5 +53,5 @@ class Depths:
         diagonal = np.diag(laplacian)
         ties = np.full(len(weights), 1e-9 * diagonal[diagonal > 0].min(initial=1))
         ties[diagonal.argmax()] = diagonal.max() or 1
-        depths = np.linalg.solve(laplacian + np.diag(ties), weighted.sum(axis=0))
+        depths = np.linalg.lstsq(laplacian + np.diag(ties), weighted.sum(axis=0))[0]
         return [name for _, name in sorted(zip(depths.tolist(), self._names, strict=True))]
