@@ -123,7 +123,7 @@ class FamilySample:
         for start, centre, end in islice(
             self.shared(first, middle, second).values(), ANGLE_MATRICES
         ):
-            u, v = (lines.sketches.astype(np.float64) - centre.sketches for lines in (start, end))
+            u, v = _step(centre, start), _step(centre, end)
             plain = float(np.vdot(u, u)), float(np.vdot(u, v)), float(np.vdot(v, v))
             uu, uv, vv = (products := whitened_products(u, v)) or plain
             # Checkpoints that were rounded apart share their middle one's rounding error.
@@ -151,6 +151,14 @@ class FamilySample:
                 changed += int(moved.sum())
                 reverted += int((moved & (new == old)).sum())
         return reverted / changed if changed >= th.REVERTED_OF else None
+
+
+def _step(start: Lines, end: Lines) -> Doubles:
+    """The change, less its part along the matrix: weight decay gives that to every run alike."""
+    weights = start.sketches.astype(np.float64)
+    change = end.sketches - weights
+    step: Doubles = change - weights * (np.vdot(change, weights) / (np.vdot(weights, weights) or 1))
+    return step
 
 
 def _vectors_of(model: Fingerprint) -> list[TensorSummary]:
