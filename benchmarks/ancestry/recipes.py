@@ -28,6 +28,7 @@ HALVES = {
         Base("distilbert", "distilbert/distilbert-base-cased", "masked", 2e-4),
         Base("flan-t5", "google/flan-t5-small", "seq2seq", 2e-3),
         Base("gpt2", "openai-community/gpt2", "causal", 4e-4, "bfloat16"),
+        Base("roberta", "FacebookAI/roberta-base", "masked", 2e-4),
     ),
 }
 """Thresholds are set on the first half alone. The second starts from other pretrained models."""
