@@ -248,9 +248,6 @@ RERUN_SHARE, EVEN_SCATTER, RERUN_COSINE = 0.5, 0.03, -0.7
 even and it turns aside, as during a warm-up."""
 SLOWING_STEPS, SLOWING_Z = 3, 2.0
 """Where this many steps of a run each are shorter than the last, these standard errors will do."""
-MOMENTUM_ROWS = 20
-"""This many token rows must move all along such a run, as many must join them, and as many must
-stay as they were. Were it as likely for a row to stop, none would once in a million times."""
 MID_RUN = -0.25
 """A fork further behind a model shows that it was already on its way: it is a checkpoint."""
 COSINE_ERROR = 0.03

@@ -12,7 +12,6 @@ from .depths import Depths, fork_of
 from .edges import sure_edges, unseen_forks
 from .geometry import FamilySample
 from .merges import find_averages, find_merges_on_a_base
-from .momentum import pointed_pairs
 from .parents import grow
 from .paths import Paths
 from .sums import as_average
@@ -42,9 +41,7 @@ def trace(
     for leader, members in grouped(trained, families.leader).items():
         if len(members) > 1:
             paths = Paths(FamilySample(members, load), found.pair)
-            paths.pointed = pointed_pairs(paths, load)
-            known = [paths.pointed.get((pair.a, pair.b), pair) for pair in by_family[leader]]
-            _fit_family(found, paths, known, successors)
+            _fit_family(found, paths, by_family[leader], successors)
     by_child = grouped((_edge_of(found, pair) for pair in shown), lambda edge: edge.child)
     # Derived models come first, so that the others know what each of them stands for.
     for child in sorted(by_child, key=lambda name: name not in copies):

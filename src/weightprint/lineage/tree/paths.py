@@ -24,15 +24,10 @@ class Paths:
     """Most questions are about three models, in the order in which one may have led to the next."""
 
     def __init__(self, sample: FamilySample, pair: PairOf) -> None:
-        self.sample, self._pair_alone = sample, pair
-        self.pointed: dict[tuple[str, str], Pair] = {}
-        """Pairs whose direction shows only among more models."""
+        self.sample, self.pair = sample, pair
         self.angle = cache(sample.angle)
         self.distances = sample.distances()
         self.place = {name: number for number, name in enumerate(sample.names)}
-
-    def pair(self, a: str, b: str) -> Pair:
-        return self.pointed.get((a, b)) or self._pair_alone(a, b)
 
     def distance(self, one: str, other: str) -> float:
         """Squared."""
