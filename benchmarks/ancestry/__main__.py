@@ -9,7 +9,6 @@ import hashlib
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -55,17 +54,15 @@ class Catalogue:
         pair = compare(store.fingerprint(hidden[ancestor]), store.fingerprint(hidden[member]))
         return median(tensor.drift or 0 for tensor in pair.tensors if tensor.rows > 1)
 
+    def index_as_saved(self, folder: Path, members: list[str]) -> None:
+        """Take these from their folders as Trainer left them. Its checkpoints have no card."""
+        for name, member in self.names.items():
+            if member in members:
+                weightprint.index(folder / member, name=name, settings=self.settings)
+
     def remove(self, member: str) -> None:
         hidden = [name for name, true in self.names.items() if true == member]
         maintenance.remove(Store.open(self.settings), hidden)
-
-
-def tree_as_saved(folder: Path, members: list[str], scratch: Path) -> Sequence[Edge]:
-    """Of the folders as Trainer left them. Its checkpoints have no card."""
-    settings = Settings(home=tempfile.mkdtemp(dir=scratch))
-    for member in members:
-        weightprint.index(folder / member, name=member, settings=settings)
-    return weightprint.get_lineage(settings=settings).tree
 
 
 def examine(base: Base, folder: Path, scratch: Path, orders: int, score: Score) -> None:
@@ -74,15 +71,16 @@ def examine(base: Base, folder: Path, scratch: Path, orders: int, score: Score) 
     score_tree(score, "tree", tree := catalogue.tree(), truth)
     runs = [job.models for job in jobs(base) if job.save_every]
     score_runs(score, "runs in order", tree, runs)
-    for run in runs:
-        saved = tree_as_saved(folder, ["root", *run], scratch)
-        score_runs(score, "runs in order, with trainer_state.json", saved, [["root", *run]])
     fine_tunes = {job.models[-1]: job.parent for job in jobs(base) if job.steps}
     score_pairs(score, catalogue.pairs_alone(), truth, fine_tunes, cache(catalogue.moved))
     for order in range(1, orders):
-        again = Catalogue(folder, ["root", *truth], scratch, f"{base.name}-{order}").tree()
-        is_same = {(e.parent, e.child) for e in again} == {(e.parent, e.child) for e in tree}
+        again = Catalogue(folder, ["root", *truth], scratch, f"{base.name}-{order}")
+        is_same = {(e.parent, e.child) for e in again.tree()} == {(e.parent, e.child) for e in tree}
         score.note("the same tree under other names, in another order", is_same, str(order))
+        again.index_as_saved(folder, [checkpoint for run in runs for checkpoint in run])
+        score_tree(score, "with trainer_state.json", saved := again.tree(), truth)
+        whole_runs = [["root", *run] for run in runs]
+        score_runs(score, "with trainer_state.json: runs in order", saved, whole_runs)
     catalogue.remove("root")
     score_tree(score, "root left out", catalogue.tree(), truth, absent="root")
     score.misses[before:] = [
