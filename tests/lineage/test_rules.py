@@ -92,6 +92,8 @@ def test_the_direction(facts, upstream):
         ({}, (0.02, 0.05), {}, "a", "training"),
         ({}, (0.9, 0.05), {}, "b", "training"),
         ({}, (-0.9, 0.4), {}, "a", "training"),
+        ({}, (-33, 11), {}, None, "uncertain"),
+        ({}, (138, 30), {}, None, "uncertain"),
         ({}, (0.02, 0.3), {}, None, "uncertain"),
         ({}, (0.2, 0.04), {}, "a", "training"),
         ({}, (0.2, 0.07), {}, None, "uncertain"),
@@ -113,3 +115,9 @@ def test_the_direction_from_training(facts, fork, training, upstream, rule):
     ruling = rules.direct(found, Training(fork=fork, **training))
     assert ruling == (upstream, rule)
     assert sentences.direction(found, fork, ruling, NAMES).endswith(".")
+
+
+def test_a_fork_far_outside_two_models_rules_nothing_out():
+    assert not rules.rules_out_b(Fork(position=-50, error=11))
+    assert rules.confidence(Fork(position=-50, error=11)) < 0.8
+    assert rules.rules_out_b(Fork(position=-2, error=0.5))

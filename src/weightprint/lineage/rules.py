@@ -1,5 +1,6 @@
 """From the facts about a pair to its verdict, its kind and its direction. The first rule wins."""
 
+import math
 from collections.abc import Iterator
 from statistics import NormalDist
 
@@ -116,17 +117,27 @@ def direct(changes: OneWayChanges, training: Training) -> Ruling[Side | None]:
     return Ruling(None, "far" if training.drift > th.FAR_DRIFT else "no sign")
 
 
+def _z_below(limit: float, position: float, error: float) -> float:
+    """How surely a fork lies at an ancestor and not at `limit`, as √(2·log likelihood ratio).
+
+    That is (limit − position) / error, until the position is further behind the ancestor than
+    training puts it. What lies beyond is noise under either hypothesis, and speaks for neither.
+    """
+    behind = max(th.LEAST_POSITION - position, 0)
+    return math.sqrt(max(limit - position, 0) ** 2 - behind**2) / error
+
+
 def side_of(fork: Fork) -> Side | None:
     """The side at which the fork lies, if clearly so."""
     side: Side = "a" if fork.position < 0.5 else "b"
     position = min(fork.position, 1 - fork.position)
-    is_clear = position < th.PARENT_POSITION and 0.5 - position > th.SIDE_Z * fork.error
+    is_clear = position < th.PARENT_POSITION and _z_below(0.5, position, fork.error) > th.SIDE_Z
     return side if is_clear and fork.decayed != side else None
 
 
 def may_be_even(fork: Fork) -> bool:
     """Whether they could be siblings of which one has at least half the other's squared drift."""
-    return 1 / 3 - min(fork.position, 1 - fork.position) < th.UNEVEN_Z * fork.error
+    return _z_below(1 / 3, min(fork.position, 1 - fork.position), fork.error) < th.UNEVEN_Z
 
 
 def are_siblings(fork: Fork) -> bool:
@@ -143,9 +154,10 @@ def has_moved(fork: Fork, side: Side) -> bool:
 
 def rules_out_b(fork: Fork, least_z: float = th.REVERSAL_Z) -> bool:
     """Whether `b` is surely not the ancestor of `a`."""
-    return fork.decayed == "b" or 1 - fork.position > least_z * fork.error
+    return fork.decayed == "b" or _z_below(1, fork.position, fork.error) > least_z
 
 
 def confidence(fork: Fork) -> float:
-    """Φ(|1/2 − position| / error): the chance that the fork lies in the half that it seems to."""
-    return min(NormalDist().cdf(abs(0.5 - fork.position) / fork.error), MOST_CONFIDENCE)
+    """Φ(z) against the middle: the chance that the fork lies in the half that it seems to."""
+    z = _z_below(0.5, min(fork.position, 1 - fork.position), fork.error)
+    return min(NormalDist().cdf(z), MOST_CONFIDENCE)

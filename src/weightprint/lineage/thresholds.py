@@ -205,8 +205,8 @@ SHARED_START = 0.5
 """Two runs from one random initialisation can keep this cosine."""
 QUANTIZED_SHARE = 0.1
 """The share of the squared distance that quantization may cause. Its noise looks like training."""
-PARENT_POSITION = 0.25
-"""The largest fork position of an ancestor. Fine-tunes give −0.3 to 0.2."""
+LEAST_POSITION, PARENT_POSITION = -0.3, 0.25
+"""The range of an ancestor's fork position. Fine-tunes give −0.3 to 0.2."""
 NEAR_PARENT = 0.1
 """In a family whose paths part at the ancestor, one standard error more is allowed, up to this."""
 SIDE_Z = 2.8

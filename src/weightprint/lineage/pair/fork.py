@@ -40,8 +40,8 @@ SCALING_SAMPLE = 7
 MEDIAN_CHI_SQUARE = 0.455
 """The median of χ² with one degree of freedom."""
 DECAY_SEEN = 2 / 3
-"""The share of a covariance with d that reaches the slope. The weights fall as a half's estimate
-of d rises, and that estimate scatters as χ² with eight degrees of freedom."""
+"""The share of a covariance with d that reaches the slope, as a line's weight falls when its
+estimate of d rises. It keeps the tests' tiny model at one position under a decay of 0 to 1."""
 
 
 @dataclass(frozen=True)
