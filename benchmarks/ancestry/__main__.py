@@ -73,14 +73,14 @@ def examine(base: Base, folder: Path, scratch: Path, orders: int, score: Score) 
     score_runs(score, "runs in order", tree, runs)
     fine_tunes = {job.models[-1]: job.parent for job in jobs(base) if job.steps}
     score_pairs(score, catalogue.pairs_alone(), truth, fine_tunes, cache(catalogue.moved))
-    for order in range(1, orders):
+    for order in range(1, max(orders, 2)):
         again = Catalogue(folder, ["root", *truth], scratch, f"{base.name}-{order}")
         is_same = {(e.parent, e.child) for e in again.tree()} == {(e.parent, e.child) for e in tree}
         score.note("the same tree under other names, in another order", is_same, str(order))
-        again.index_as_saved(folder, [checkpoint for run in runs for checkpoint in run])
-        score_tree(score, "with trainer_state.json", saved := again.tree(), truth)
-        whole_runs = [["root", *run] for run in runs]
-        score_runs(score, "with trainer_state.json: runs in order", saved, whole_runs)
+    again.index_as_saved(folder, [checkpoint for run in runs for checkpoint in run])
+    score_tree(score, "with trainer_state.json", saved := again.tree(), truth)
+    whole_runs = [["root", *run] for run in runs]
+    score_runs(score, "with trainer_state.json: runs in order", saved, whole_runs)
     catalogue.remove("root")
     score_tree(score, "root left out", catalogue.tree(), truth, absent="root")
     score.misses[before:] = [
@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument("--work", type=lambda text: Path(text).resolve(), required=True)
     parser.add_argument("--half", choices=HALVES, default="held-out")
     parser.add_argument("--only", action="append", help="a base's name, or `public`")
-    parser.add_argument("--orders", type=int, default=2, help="how many times to index a family")
+    parser.add_argument("--orders", type=int, default=2, help="indexings of a family: 2 or more")
     parser.add_argument("--torch-python", default=sys.executable, help="the one to train in")
     options, score = parser.parse_args(), Score()
     options.work.mkdir(parents=True, exist_ok=True)

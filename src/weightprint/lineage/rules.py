@@ -120,8 +120,8 @@ def direct(changes: OneWayChanges, training: Training) -> Ruling[Side | None]:
 def _z_below(limit: float, position: float, error: float) -> float:
     """How surely a fork lies at an ancestor and not at `limit`, as √(2·log likelihood ratio).
 
-    That is (limit − position) / error, until the position is further behind the ancestor than
-    training puts it. What lies beyond is noise under either hypothesis, and speaks for neither.
+    That is (limit − position) / error, until the position is further behind the ancestor than a
+    fine-tune puts it. Beyond that, noise is as likely a cause as a run that was under way.
     """
     behind = max(th.LEAST_POSITION - position, 0)
     return math.sqrt(max(limit - position, 0) ** 2 - behind**2) / error

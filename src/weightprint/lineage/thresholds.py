@@ -196,6 +196,8 @@ FORK_MATRICES = 4
 """The spread of fewer changed matrices gives no standard error."""
 PARALLEL_SHARE = 0.5
 """Of a change, what lies along the lines: 1 if they were scaled, and about 1/length in training."""
+SCALED_WHOLE = 0.9
+"""A matrix was scaled, and hardly trained, if one factor explains this share of ‖B−A‖²."""
 PENALTY_GROWTH, PENALTY_DRIFT = 2, 0.01
 """Training adds about ‖B−A‖² to the squared norm. Only the short last steps of a run, of a tenth
 of this drift or less, add over the first times that."""

@@ -65,3 +65,9 @@ def test_weight_decay_does_not_move_the_fork():
         return np.mean([pair_of(pretrained(), child).fork.position for child in children])
 
     assert mean_position(1) == pytest.approx(mean_position(0), abs=0.1)
+
+
+@pytest.mark.parametrize("factor", [0.99, 1.003, 1.02])
+def test_a_copy_times_one_factor_has_no_fork(factor):
+    scaled = {name: x * np.float32(factor) for name, x in pretrained().items()}
+    assert pair_of(pretrained(), scaled).fork is None

@@ -30,3 +30,20 @@ def test_faint_checkpoints_keep_their_order_among_far_relatives():
     pairs = [Pair(a=a, b=b, verdict="related", fork=forks[a]) for a in run for b in far]
     order = Depths([*run, *far], distances, pairs).shallowest_first("root")
     assert order[: len(run)] == list(run)
+
+
+def test_a_scaled_copy_is_not_the_parent_of_its_originals_child():
+    models = {"first": (first := trained(pretrained(), 1)), "child": trained(first, 2, decay=0)}
+    models["copy"] = {name: x * np.float32(0.99) for name, x in first.items()}
+    prints = {name: fingerprint_arrays(x) for name, x in models.items()}
+    angle = FamilySample(list(prints), prints.get).angle("first", "copy", "child")
+    assert angle.along_first == pytest.approx(1, abs=0.2)
+
+
+def test_far_models_keep_their_order_beside_a_near_twin():
+    steps = {"twin": 1e-7, "one": 3e-4, "two": 5e-4, "three": 1e-3, "z": 0.1, "y": 0.15}
+    points = np.diag([0, *steps.values()])
+    points[-1] += points[-2]
+    distances = np.square(points[:, None] - points).sum(axis=2)
+    order = Depths(["root", *steps], distances, []).shallowest_first("root")
+    assert order[-2:] == ["z", "y"]

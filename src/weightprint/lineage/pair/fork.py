@@ -121,7 +121,7 @@ def measure_training(found: Alignment, changes: list[LineChanges], similarity: f
 
 
 def _is_scaling(found: Alignment, changes: list[LineChanges]) -> bool:
-    """Whether the change scales lines, as IA³ does, or directions, as a partial abliteration does.
+    """Whether the change scales whole matrices, lines (IA³) or directions (partial abliteration).
 
     Such a change lies along the weights, so its growth says nothing of who moved.
     """
@@ -129,6 +129,7 @@ def _is_scaling(found: Alignment, changes: list[LineChanges]) -> bool:
     sample = matrices[:: -(-len(matrices) // SCALING_SAMPLE)]
     scaled = (
         any(_parallel_share(lines) > th.PARALLEL_SHARE for lines in axes)
+        or _factor_share(axes[0]) > th.SCALED_WHOLE
         or find_removal(found.a, found.b, axes[0].link, 1)
         for axes in sample
     )
@@ -155,6 +156,11 @@ def _parallel_share(lines: LineChanges) -> float:
     growth, size = lines.growth[held], lines.size[held]
     uneven = growth - size * np.median(growth / size)
     return float((uneven**2 / (4 * size)).sum() / lines.moved.sum())
+
+
+def _factor_share(lines: LineChanges) -> float:
+    """Of the change, what one factor for all lines explains: (Σg)² / 4Σn."""
+    return float(lines.growth.sum() ** 2 / (4 * lines.size.sum() * lines.moved.sum()))
 
 
 def _is_quantized(found: Alignment, lines: LineChanges) -> bool:

@@ -53,5 +53,8 @@ class Depths:
         diagonal = np.diag(laplacian)
         ties = np.full(len(weights), 1e-9 * diagonal[diagonal > 0].min(initial=1))
         ties[diagonal.argmax()] = diagonal.max() or 1
-        depths = np.linalg.lstsq(laplacian + np.diag(ties), weighted.sum(axis=0))[0]
+        # Scaled to a diagonal of ones, so that the weakly tied models are not lost to rounding.
+        units = np.sqrt(diagonal + ties)
+        system = (laplacian + np.diag(ties)) / np.outer(units, units)
+        depths = np.linalg.lstsq(system, weighted.sum(axis=0) / units)[0] / units
         return [name for _, name in sorted(zip(depths.tolist(), self._names, strict=True))]

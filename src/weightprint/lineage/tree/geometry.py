@@ -123,7 +123,7 @@ class FamilySample:
         for start, centre, end in islice(
             self.shared(first, middle, second).values(), ANGLE_MATRICES
         ):
-            u, v = _step(centre, start), _step(centre, end)
+            u, v = _steps(centre, start, end)
             plain = float(np.vdot(u, u)), float(np.vdot(u, v)), float(np.vdot(v, v))
             uu, uv, vv = (products := whitened_products(u, v)) or plain
             # Checkpoints that were rounded apart share their middle one's rounding error.
@@ -153,12 +153,17 @@ class FamilySample:
         return reverted / changed if changed >= th.REVERTED_OF else None
 
 
-def _step(start: Lines, end: Lines) -> Doubles:
-    """The change, less its part along the matrix: weight decay gives that to every run alike."""
-    weights = start.sketches.astype(np.float64)
-    change = end.sketches - weights
-    step: Doubles = change - weights * (np.vdot(change, weights) / (np.vdot(weights, weights) or 1))
-    return step
+def _steps(centre: Lines, *ends: Lines) -> list[Doubles]:
+    """The changes, less their part along the matrix: weight decay gives that to every run alike.
+
+    If one of them is little else, as for a scaled copy, all are left whole.
+    """
+    weights = centre.sketches.astype(np.float64)
+    size, changes = np.vdot(weights, weights) or 1, [end.sketches - weights for end in ends]
+    steps = [change - weights * (np.vdot(change, weights) / size) for change in changes]
+    both = zip(steps, changes, strict=True)
+    is_scaled = any(np.vdot(x, x) < (1 - th.SCALED_WHOLE) * np.vdot(y, y) for x, y in both)
+    return changes if is_scaled else steps
 
 
 def _vectors_of(model: Fingerprint) -> list[TensorSummary]:
