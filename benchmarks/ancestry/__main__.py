@@ -58,7 +58,7 @@ class Catalogue:
         """Take these from their folders as Trainer left them. Its checkpoints have no card."""
         for name, member in self.names.items():
             if member in members:
-                weightprint.index(folder / member, name=name, settings=self.settings)
+                weightprint.index(folder / member, name=name, force=True, settings=self.settings)
 
     def remove(self, member: str) -> None:
         hidden = [name for name, true in self.names.items() if true == member]
