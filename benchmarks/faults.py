@@ -76,8 +76,8 @@ class Trial:
         assert [pair.verdict for pair in self.expected.pairs] == ["related"]
 
     def urls(self, run: str) -> list[str]:
-        """The query is no part of a source's location, but it tells runs apart in the log."""
-        return [f"{self.server.url}/{model}/?run={run}" for model in MODELS]
+        """A signature is no part of a source's location, but it tells runs apart in the log."""
+        return [f"{self.server.url}/{model}/?signature={run}" for model in MODELS]
 
     def run(self, home: Path, seconds: float | None) -> bool:
         """Whether the run was killed."""
@@ -86,7 +86,7 @@ class Trial:
         again = {
             request.path
             for request in self.server.log
-            if request.query["run"] == [run]
+            if request.query["signature"] == [run]
             and request.start >= finished.get(request.path, sys.maxsize)
         }
         self.counts["finished shards read again"] += len(again)
