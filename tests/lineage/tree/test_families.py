@@ -162,3 +162,21 @@ def test_decompose_shows_a_missing_parent():
 def test_decompose_refuses_a_parent_of_other_shapes():
     with pytest.raises(UsageError, match="wide has no matrix"):
         mix(A, wide=llama(hidden=96, neurons=200))
+
+
+def test_a_run_without_its_start_is_not_rooted_at_its_end():
+    course = {name: x - ROOT[name] for name, x in tuned(ROOT, 0.01, 4).items()}
+    models, last = {}, ROOT
+    for step, share in enumerate((1, 0.5, 0.3, 0.15)):
+        moved = {name: x + np.float32(share) * course[name] for name, x in last.items()}
+        models[f"step-{step}"] = last = tuned(moved, 0.02 * share, 10 + step) if step else moved
+    models |= {"a": tuned(ROOT, 0.036, 1), "b": tuned(ROOT, 0.04, 2)}
+    prints = {name: fingerprint_arrays(tensors) for name, tensors in models.items()}
+    pairs = [compare(prints[x], prints[y], (x, y)) for x, y in combinations(prints, 2)]
+    # As in a light run, the checkpoints' forks lean the right way, but name no parent.
+    unsure = {"upstream": None, "confidence": None, "fork": Fork(position=-1.1, error=0.55)}
+    pairs = [replace(p, **unsure) if p.b.startswith("step") else p for p in pairs]
+    pairs = [replace(p, upstream="a") if p.a == "step-0" and p.b in "ab" else p for p in pairs]
+    found = trace(list(prints), pairs, prints.__getitem__)
+    assert not any(found.descends("step-0", f"step-{step}") for step in (1, 2, 3))
+    assert found.descends("step-3", "step-0")

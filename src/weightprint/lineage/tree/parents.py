@@ -29,7 +29,7 @@ def grow(paths: Paths, depths: Depths, merges: Merges, pairs: Sequence[Pair]) ->
     """The root is the shallowest member that nothing shows to be younger than another.
 
     A model that lies between two of its children is a checkpoint or an average. It is the root
-    only if no other will do, and a parent only along its own run.
+    only if no other will do, and a parent only along its own run. A later checkpoint will not do.
     """
     trained = [name for name in depths.shallowest_first() if name not in merges]
     younger = {name for pair in pairs for name in _younger(pair)}
@@ -37,6 +37,7 @@ def grow(paths: Paths, depths: Depths, merges: Merges, pairs: Sequence[Pair]) ->
     trees = (Tree(paths, root, depths.shallowest_first(root), merges) for root in roots)
     tree = next(trees)
     if tree.is_between(tree.root):
+        trees = (t for t in trees if not _is_further_on(paths.pair(roots[0], t.root).fork))
         # The further a root lies from the true one, the more its branches have in common.
         better = (t for t in trees if not t.is_between(t.root) and t.overlap() <= tree.overlap())
         tree = next(better, tree)
@@ -199,6 +200,11 @@ def _younger(pair: Pair) -> Iterator[str]:
         yield pair.b if pair.upstream == "a" else pair.a
     if pair.fork and pair.fork.decayed:
         yield pair.a if pair.fork.decayed == "a" else pair.b
+
+
+def _is_further_on(fork: Fork | None) -> bool:
+    """Whether the fork lies behind `a`, as it does when `b` is a later checkpoint of its run."""
+    return fork is not None and fork.position + fork.error < th.MID_RUN
 
 
 def _combined(one: Fork, other: Fork) -> Fork:
