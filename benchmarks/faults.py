@@ -15,7 +15,6 @@ import time
 from collections import Counter
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 
 import weightprint
@@ -70,24 +69,19 @@ class Trial:
     def __init__(self, server: RangeServer, launcher: Executor, work: Path, shards: int) -> None:
         self.server, self.launcher, self.work, self.shards = server, launcher, work, shards
         self.counts: Counter[str] = Counter()
-        self.runs = count()
-        launcher.submit(index, self.urls("clean"), work / "clean").result()
+        self.urls = [f"{server.url}/{model}/" for model in MODELS]
+        launcher.submit(index, self.urls, work / "clean").result()
         self.expected = lineage(work / "clean")
         assert [pair.verdict for pair in self.expected.pairs] == ["related"]
 
-    def urls(self, run: str) -> list[str]:
-        """A signature is no part of a source's location, but it tells runs apart in the log."""
-        return [f"{self.server.url}/{model}/?signature={run}" for model in MODELS]
-
     def run(self, home: Path, seconds: float | None) -> bool:
         """Whether the run was killed."""
-        run, finished = str(next(self.runs)), finished_shards(home)
-        code = self.launcher.submit(index_until, seconds, self.urls(run), home).result()
+        earlier, finished = len(self.server.log), finished_shards(home)
+        code = self.launcher.submit(index_until, seconds, self.urls, home).result()
         again = {
             request.path
-            for request in self.server.log
-            if request.query["signature"] == [run]
-            and request.start >= finished.get(request.path, sys.maxsize)
+            for request in self.server.log[earlier:]
+            if request.start >= finished.get(request.path, sys.maxsize)
         }
         self.counts["finished shards read again"] += len(again)
         self.counts["finished shards carried over"] += len(finished)
@@ -131,7 +125,7 @@ def main() -> int:
         trial = Trial(server, launcher, work, options.shards)
         server.log.clear()
         server.faults = Faults(share=options.share, seed=options.seed, stall_seconds=0.05)
-        whole_run = launcher.submit(index, trial.urls("timed"), work / "timed").result()
+        whole_run = launcher.submit(index, trial.urls, work / "timed").result()
         rng = random.Random(options.seed)
         while trial.kills < options.kills:
             trial.round(options.kills, whole_run * LONGEST_LIFE, rng)
