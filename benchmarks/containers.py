@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.peers import WEIGHTPRINT, run_in
 from benchmarks.synthetic import Shapes, SyntheticFile, llama_shapes, safetensors_files, write
-from benchmarks.throughput import index, seconds
+from benchmarks.throughput import index_seconds
 from tests.support.pytorch import Call, Storage, Writer
 from weightprint.formats.encodings.base import DTYPES
 from weightprint.formats.model import row_major
@@ -64,10 +64,7 @@ def main() -> None:
             run_in(scratch / f"whole-{at}", [WEIGHTPRINT, "index", path])[1]
             for at, path in enumerate([plain, *paths.values()])  # The first may compile the kernel.
         ][1:]
-        rounds = [
-            [seconds(index, path, scratch / f"{run}{path.suffix}") for path in paths.values()]
-            for run in range(1 + options.runs)
-        ]
+        rounds = [list(map(index_seconds, paths.values())) for _ in range(1 + options.runs)]
         size = plain.stat().st_size
     times = list(map(statistics.median, zip(*rounds[1:], strict=True)))
     print(f"| BF16, {size / 1e9:.2f} GB | index | ratio | peak memory | ratio |")
