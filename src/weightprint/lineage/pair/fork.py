@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from weightprint.formats.encodings.base import ceil_div
 from weightprint.grouping import grouped
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.evidence import Training
@@ -32,7 +33,7 @@ from weightprint.lineage.statistics import (
 from weightprint.results import Fork, Side
 
 from .alignment import Alignment
-from .moves import Moves
+from .moves import Moves, are_floats
 
 MOST_MATRICES = 256
 MOST_LINES = 1 << 15
@@ -126,7 +127,7 @@ def _is_scaling(found: Alignment, changes: list[LineChanges]) -> bool:
     Such a change lies along the weights, so its growth says nothing of who moved.
     """
     matrices = list(grouped(changes, lambda lines: lines.link.b.name).values())
-    sample = matrices[:: -(-len(matrices) // SCALING_SAMPLE)]
+    sample = matrices[:: ceil_div(len(matrices), SCALING_SAMPLE)]
     scaled = (
         any(_parallel_share(lines) > th.PARALLEL_SHARE for lines in axes)
         or _factor_share(axes[0]) > th.SCALED_WHOLE
@@ -164,8 +165,7 @@ def _factor_share(lines: LineChanges) -> float:
 
 
 def _is_quantized(found: Alignment, lines: LineChanges) -> bool:
-    ends = found.a.tensors[lines.link.a.name], found.b.tensors[lines.link.b.name]
-    is_coarse = not all(tensor.decoder.is_float for tensor in ends)
+    is_coarse = not are_floats(*lines.link.tensors(found.a, found.b))
     return is_coarse and bool(lines.rounding.sum() > th.QUANTIZED_SHARE * lines.moved.sum())
 
 
