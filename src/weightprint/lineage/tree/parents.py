@@ -34,10 +34,10 @@ def grow(paths: Paths, depths: Depths, merges: Merges, pairs: Sequence[Pair]) ->
     trained = [name for name in depths.shallowest_first() if name not in merges]
     younger = {name for pair in pairs for name in _younger(pair)}
     roots = [name for name in trained if name not in younger][:TRIED_ROOTS] or trained[:1]
-    trees = (Tree(paths, root, depths.shallowest_first(root), merges) for root in roots)
+    earliest = (r for r in roots if r == roots[0] or not _is_further_on(paths.pair(roots[0], r)))
+    trees = (Tree(paths, root, depths.shallowest_first(root), merges) for root in earliest)
     tree = next(trees)
     if tree.is_between(tree.root):
-        trees = (t for t in trees if not _is_further_on(paths.pair(roots[0], t.root).fork))
         # The further a root lies from the true one, the more its branches have in common.
         better = (t for t in trees if not t.is_between(t.root) and t.overlap() <= tree.overlap())
         tree = next(better, tree)
@@ -202,9 +202,9 @@ def _younger(pair: Pair) -> Iterator[str]:
         yield pair.a if pair.fork.decayed == "a" else pair.b
 
 
-def _is_further_on(fork: Fork | None) -> bool:
+def _is_further_on(pair: Pair) -> bool:
     """Whether the fork lies behind `a`, as it does when `b` is a later checkpoint of its run."""
-    return fork is not None and fork.position + fork.error < th.MID_RUN
+    return pair.fork is not None and pair.fork.position + pair.fork.error < th.MID_RUN
 
 
 def _combined(one: Fork, other: Fork) -> Fork:
