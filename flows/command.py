@@ -1,14 +1,13 @@
 """What `weightprint index --prefect` does."""
 
-import asyncio
 import logging
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NoReturn
 
-from prefect.exceptions import TerminationSignal
 from prefect.logging.configuration import ensure_logging_setup
 from prefect.settings import get_current_settings, temporary_settings
 
@@ -16,7 +15,7 @@ from weightprint.errors import WeightprintError
 from weightprint.flows.indexing import index_one
 from weightprint.flows.server import require_api
 from weightprint.pipeline.index.types import IndexRequest
-from weightprint.pipeline.session import Session
+from weightprint.pipeline.session import Session, wait_for
 from weightprint.results import Indexed, Model
 from weightprint.store.store import Store
 from weightprint.tasks.failures import IS_COMMAND
@@ -43,10 +42,11 @@ def index_as_flows(requests: Sequence[IndexRequest], run: Run = Session.index) -
 
 
 def _index(request: IndexRequest) -> Model:
-    try:
-        return asyncio.run(index_one(request))
-    except TerminationSignal:
-        _exit_on_sigterm()
+    """Not in the main thread, where Prefect would put a handler of its own on SIGTERM.
+
+    That one raises wherever the event loop happens to be, so a callback could swallow the signal.
+    """
+    return wait_for(partial(index_one, request))
 
 
 def _exit_on_sigterm(*_: object) -> NoReturn:
@@ -71,5 +71,4 @@ def _as_a_command() -> Iterator[None]:
 def _is_news(record: logging.LogRecord) -> bool:
     if record.name in RUN_LOGGERS:
         return record.levelno < logging.ERROR
-    error = record.exc_info[1] if record.exc_info else None
-    return not record.name.startswith("weightprint") and not isinstance(error, TerminationSignal)
+    return not record.name.startswith("weightprint")

@@ -24,6 +24,6 @@ async def map_at_once(job: Callable[[T], Awaitable[R]], items: Sequence[T], limi
         async with anyio.create_task_group() as tasks:
             for _ in items[:limit]:
                 tasks.start_soon(work)
-    except ExceptionGroup as errors:
+    except BaseExceptionGroup as errors:  # Prefect cancels a run with a BaseException.
         raise first_error(errors) from None
     return [results[place] for place in range(len(items))]

@@ -103,9 +103,9 @@ class MissingFileError(DamagedStoreError):
     """A fingerprint file is gone. That is damage, unless another run has just removed it."""
 
 
-def first_error(error: Exception) -> Exception:
+def first_error(error: BaseException) -> BaseException:
     """The error itself or, of a task group's, the first that a task raised."""
-    while isinstance(error, ExceptionGroup):
+    while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
 

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import httpx
@@ -64,8 +65,46 @@ def test_sigterm_ends_the_command_with_no_traceback(service, tmp_path):
         with background(command, log, env=service.environment) as process:
             eventually(lambda: server.log, "the first request")
 
-    assert process.returncode == 143
+    assert process.returncode == 143, log.read_text()
     assert "Traceback" not in log.read_text()
+
+
+# A signal's handler runs wherever the main thread happens to be, so this chooses the place.
+STOPPED_WHILE_READING = """
+import asyncio, os, signal, sys
+import weightprint.flows.indexing
+from weightprint.cli import main
+from weightprint.fingerprint.stream.loop import _Stream
+
+async def stop_here(*_):
+    stop = lambda: os.kill(os.getpid(), signal.{signal})
+    {call}
+    await asyncio.sleep(60)
+    sys.exit("The read went on.")
+
+_Stream._process = stop_here
+sys.exit(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("signal", "call", "code"),
+    [
+        pytest.param("SIGTERM", "stop()", 143, id="in a task group"),
+        pytest.param("SIGTERM", "asyncio.get_running_loop().call_soon(stop)", 143, id="callback"),
+        pytest.param("SIGINT", "stop()", 130, id="ctrl-c"),
+    ],
+)
+def test_a_signal_ends_the_run_wherever_it_lands(service, tmp_path, signal, call, code):
+    model = save(tmp_path / "model", llama())
+    program = STOPPED_WHILE_READING.format(signal=signal, call=call)
+
+    done = run_command(
+        sys.executable, "-c", program, "index", model, "--prefect", env=service.environment
+    )
+
+    assert (done.returncode, "Traceback" in done.stderr) == (code, False), done.stderr
+    assert [each["state_type"] for each in service.runs_of(model)] == ["CRASHED"]
 
 
 def test_an_api_that_does_not_answer_is_a_clear_error(tmp_path, capsys):

@@ -8,6 +8,10 @@ from contextlib import contextmanager
 PATIENCE = 600
 
 
+class Signal(BaseException):
+    """Like the one that Prefect raises to cancel a run, which its engine must get unwrapped."""
+
+
 def eventually(condition, what):
     """The first true value of `condition`. The server learns of tasks and events with a lag."""
     deadline = time.monotonic() + PATIENCE

@@ -100,7 +100,7 @@ def run(arguments: list[str]) -> int:
     return 0
 
 
-def _bug_report(error: Exception) -> str:
+def _bug_report(error: BaseException) -> str:
     """The kind and the place only: another library's message could hold a token or a signed URL."""
     error = first_error(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]

@@ -11,6 +11,7 @@ import pytest
 import weightprint
 from tests.support.matrices import lay_out, matrix_of, normal, streamed
 from tests.support.models import llama, save
+from tests.support.processes import Signal
 from tests.support.servers import RangeServer
 from weightprint.errors import FormatError, SourceChangedError, SourceError, StoreError
 from weightprint.fingerprint.arrays import fingerprint_arrays
@@ -140,13 +141,14 @@ async def test_a_cancel_ends_the_stream_and_frees_the_budget(monkeypatch):
         await task
 
 
-async def test_a_failed_read_is_raised_as_itself(monkeypatch):
+@pytest.mark.parametrize("error", [SourceError("gone"), Signal("gone")])
+async def test_a_failed_read_is_raised_as_itself(monkeypatch, error):
     async def fail(offset, _):
         if offset > MIB:
-            raise SourceError("gone")
+            raise error
 
     before_each_read(monkeypatch, fail)
-    with pytest.raises(SourceError, match="gone"):
+    with pytest.raises(type(error), match="gone"):
         await streamed(CONTENT, MATRICES)
 
 

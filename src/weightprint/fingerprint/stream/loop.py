@@ -83,7 +83,7 @@ async def fingerprint_matrices(
             for file in files.values():
                 await file.ensure_unchanged()
             return await run_sync(assembler.close)
-    except ExceptionGroup as group:
+    except BaseExceptionGroup as group:
         error = first_error(group)
     finally:
         if SHARDS.is_idle:
