@@ -9,6 +9,7 @@ import hashlib
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -16,9 +17,11 @@ from statistics import median
 
 import weightprint
 from benchmarks.ancestry.recipes import HALVES, PUBLIC, Base, jobs, parents
-from benchmarks.ancestry.score import Score, score_pairs, score_runs, score_tree
+from benchmarks.ancestry.score import Score, score_claims, score_pairs, score_runs, score_tree
 from weightprint import Edge, Settings
+from weightprint.lineage.assertion import Assertion
 from weightprint.lineage.pair.compare import compare
+from weightprint.pipeline.family import TracedFamily
 from weightprint.store import maintenance
 from weightprint.store.store import Store
 
@@ -48,6 +51,12 @@ class Catalogue:
         stored = Store.open(self.settings).relatives.pairs()
         return [replace(pair, a=self.names[pair.a], b=self.names[pair.b]) for pair in stored]
 
+    def judge(self) -> Callable[[str, str], bool]:
+        """Whether a card of one member that names another would be confirmed."""
+        family = TracedFamily.around(Store.open(self.settings), *self.names)
+        hidden = {member: name for name, member in self.names.items()}
+        return lambda *ends: family.judge(Assertion(*map(hidden.get, ends))).status == "confirmed"
+
     def moved(self, ancestor: str, member: str) -> float:
         """The drift of the median matrix."""
         store, hidden = Store.open(self.settings), {m: name for name, m in self.names.items()}
@@ -71,6 +80,7 @@ def examine(base: Base, folder: Path, scratch: Path, orders: int, score: Score) 
     score_tree(score, "tree", tree := catalogue.tree(), truth)
     runs = [job.models for job in jobs(base) if job.save_every]
     score_runs(score, "runs in order", tree, runs)
+    score_claims(score, truth, catalogue.judge())
     fine_tunes = {job.models[-1]: job.parent for job in jobs(base) if job.steps}
     score_pairs(score, catalogue.pairs_alone(), truth, fine_tunes, cache(catalogue.moved))
     for order in range(1, max(orders, 2)):

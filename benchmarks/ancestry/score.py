@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, permutations
 
 from weightprint import Edge, Pair
 
@@ -52,6 +52,16 @@ def score_runs(score: Score, label: str, tree: Iterable[Edge], runs: Iterable[li
     edges = {(edge.parent, edge.child) for edge in tree}
     for run in runs:
         score.note(label, edges >= set(pairwise(run)), run[0])
+
+
+def score_claims(
+    score: Score, parents: Mapping[str, str], is_confirmed: Callable[[str, str], bool]
+) -> None:
+    """Each member claims each other member as its ancestor."""
+    for model, claimed in permutations(sorted({*parents, *parents.values()}), 2):
+        is_true = claimed in line_of(model, parents)
+        check = "true claims confirmed" if is_true else "false claims not confirmed"
+        score.note(check, is_confirmed(model, claimed) == is_true, f"{claimed} -> {model}")
 
 
 def score_pairs(

@@ -341,6 +341,15 @@ def test_a_rerun_is_no_sign_of_a_missing_parent(index):
     assert document("lineage")["forks"] == []
 
 
+def test_a_cousin_is_doubtful_though_the_models_own_edge_is_indirect(index):
+    slow, fast = (trained(pretrained(), 1, steps=16, rate=rate, decay=0) for rate in (5e-4, 1e-3))
+    cousin = trained(slow, 3, rate=2e-4, decay=0)
+    index("root", "b", slow=slow, fast=fast, cousin=cousin, cards={"fast": "cousin"})
+    assert edges(field="direct")["root", "fast"] is False
+    assert statuses() == {("fast", "cousin"): "doubtful"}
+    assert not document("verify", "fast", code=1)["ok"]
+
+
 def test_the_gate_finds_a_denied_parent_of_a_merge_whose_other_parent_is_unknown(index, tmp_path):
     merge = merging.dare(pretrained(), [family()["a"], family()["b"]], [0.35, 0.65], 0.5)
     index("root", "a", "step32", "twin", merge=merge)

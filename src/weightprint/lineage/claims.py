@@ -110,7 +110,8 @@ def doubt(found: Ancestry, claimed: Assertion, others: Sequence[Assertion]) -> s
         return None
     ends = {found.original(parent), found.original(model)}
     is_forked = any(fork.below is None and ends <= set(fork.models) for fork in found.forks)
-    if is_forked or (pair.fork and rules.are_siblings(pair.fork)):
+    is_aside = is_forked or found.is_on_another_branch(model, parent)
+    if is_aside or (pair.fork and rules.are_siblings(pair.fork)):
         return "They are siblings or cousins: each has moved from a common ancestor."
     if pair.fork and pair.fork.decayed == "a":
         return "Weight decay has shrunk the claimed parent, and not the model."

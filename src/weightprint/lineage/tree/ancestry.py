@@ -131,6 +131,24 @@ class Ancestry:
             return False
         return paths.holds_part(older, other, name)
 
+    def is_on_another_branch(self, name: str, other: str) -> bool:
+        """Whether a model lacks the change that led from an ancestor of both to the other.
+
+        Last steps that are too short to look for are taken together with those before them.
+        """
+        name, other = self.unrounded(name), self.unrounded(other)
+        paths, line = self.fitted.get(other), self.paths(other)
+        shared = (
+            n for n in line if _is_measured(line[n]) and self.descends(name, n, measured=True)
+        )
+        if name == other or not paths or name not in paths.place or not (fork := next(shared, "")):
+            return False
+        olders = [n for edge in line[fork] if (n := self.unrounded(edge.parent)) in paths.place]
+        in_reach = [older for older in olders if paths.is_in_reach(older, other, name)]
+        tried = (in_reach or olders[-1:])[:1]
+        is_lacking = any(not paths.holds_all(older, other, name) for older in tried)
+        return is_lacking and not self.holds_part(name, other)
+
     def may_stand_for(self, copy: str, name: str) -> bool:
         """Whether a model could come from a derived copy of its ancestor, as well as from that."""
         if self.original(copy) not in self.derived or not self.descends(name, self.unrounded(copy)):
