@@ -60,13 +60,13 @@ def gradients(weights, tokens, targets):
     return found
 
 
-def run(start, task, *, steps=32, every=None, rate=1e-3, decay=0.01, penalty=0, seed=0):
+def run(start, task, *, steps=32, every=None, rate=1e-3, decay=0.01, penalty=0, seed=0, warmup=0):
     """The checkpoints of a run, on `transformers.Trainer`'s schedule: the rate falls linearly."""
     weights = {name: x.astype(np.float32) for name, x in start.items()}
     first, second = ({name: np.zeros_like(x) for name, x in weights.items()} for _ in range(2))
     saved = []
     for step, batch in zip(range(1, steps + 1), batches(task, seed), strict=False):
-        now = rate * (1 - (step - 1) / steps)
+        now = rate * (step / warmup if step <= warmup else 1 - (step - 1) / steps)
         for name, loss_grad in gradients(weights, *batch).items():
             grad = loss_grad + penalty * weights[name] if penalty else loss_grad
             first[name] += 0.1 * (grad - first[name])

@@ -250,6 +250,9 @@ RERUN_SHARE, EVEN_SCATTER, RERUN_COSINE = 0.5, 0.03, -0.7
 even and it turns aside, as during a warm-up."""
 SLOWING_STEPS, SLOWING_Z = 3, 2.0
 """Where this many steps of a run each are shorter than the last, these standard errors will do."""
+LEAST_PULL = 0.25
+"""How far a child follows a faint run's gradient, as a share of that run: 0.5 or more on like data.
+What a child undoes of its parent's training looks the same, and comes to under 0.1."""
 MID_RUN = -0.25
 """A fork further behind a model shows that it was already on its way: it is a checkpoint."""
 COSINE_ERROR = 0.03

@@ -24,6 +24,10 @@ def sure_edges(tree: Tree) -> Iterator[Edge]:
         elif name not in beside_root and (fork := _fork_from_root(tree, name)):
             pointed.add(name)
             yield _first_edge(tree, name, fork, may_be_direct)
+        elif name not in beside_root and _runs_downhill(tree, name):
+            pointed.add(name)
+            reason = f"{name} begins a run that slows down, and sets out as {parent}'s children do."
+            yield Edge(parent=parent, child=name, direct=False, reason=reason)
 
 
 def unseen_forks(tree: Tree, attached: set[str]) -> Iterator[UnseenFork]:
@@ -49,11 +53,30 @@ def _runs_forward(tree: Tree, name: str) -> Fork | None:
     """A fork that rules out the opposite direction. A run goes one way all along."""
     run, paths = tree.run_from(name), tree.paths
     forks = [_surest_fork(tree, name), paths.pair(name, run[-1]).fork if run[2:] else None]
-    # Learning rates fall. Steps that shrink again and again are seldom a run seen backwards.
-    steps = [paths.distance(*link) for link in pairwise(run)]
-    slows = len(steps) >= th.SLOWING_STEPS and all(b < a for a, b in pairwise(steps))
-    least = th.SLOWING_Z if slows else th.REVERSAL_Z
+    least = th.SLOWING_Z if _slows(tree, run) else th.REVERSAL_Z
     return next((fork for fork in forks if fork and rules.rules_out_b(fork, least)), None)
+
+
+def _slows(tree: Tree, run: list[str]) -> bool:
+    """Learning rates fall. Steps that shrink again and again are seldom a run seen backwards."""
+    steps = [tree.paths.distance(*link) for link in pairwise(run)]
+    return len(steps) >= th.SLOWING_STEPS and all(b < a for a, b in pairwise(steps))
+
+
+def _runs_downhill(tree: Tree, name: str) -> bool:
+    """Whether a run that is too faint for its forks goes the way that the root's children went.
+
+    Training on like data follows much the same gradient, so the root's own past lies the other way.
+    """
+    run, paths, root = tree.run_from(name), tree.paths, tree.root
+    backwards = paths.pair(run[-1], root).fork
+    if not backwards or th.REVERSAL_Z * backwards.error < 1 or not _slows(tree, run):
+        return False
+    if rules.rules_out_b(backwards, th.SLOWING_Z):
+        return False
+    shown = (n for n in tree.cosines(name) if paths.pair(root, n).fork and _fork_from_root(tree, n))
+    votes = [vote for n in shown if (vote := paths.downhill(root, run[-1], n)) is not None]
+    return -1 not in votes and 2 * sum(votes) > len(votes)
 
 
 def _fork_from_root(tree: Tree, name: str) -> Fork | None:
@@ -87,8 +110,11 @@ def _is_mid_run(tree: Tree) -> bool:
 
 def _is_direct(tree: Tree, name: str) -> bool:
     shares_trunk = any(cosine > th.SHARED_TRUNK for cosine in tree.cosines(name).values())
-    is_trained = tree.paths.pair(tree.parents[name], name).fork is not None
-    return is_trained and name not in tree.unsure and not shares_trunk
+    paths, parent = tree.paths, tree.parents[name]
+    # A sibling's change may be too faint to look for, and the model may hold it.
+    faint = (n for n in tree.children[parent] if not paths.is_in_reach(parent, n, name))
+    is_unsure = name in tree.unsure or any(paths.pair(parent, n).fork for n in faint)
+    return paths.pair(parent, name).fork is not None and not (is_unsure or shares_trunk)
 
 
 def _first_edge(tree: Tree, name: str, fork: Fork, may_be_direct: bool) -> Edge:

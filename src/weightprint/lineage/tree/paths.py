@@ -94,6 +94,18 @@ class Paths:
         three = first, middle, last
         return self.angle(*three).along_first < -th.RUN_SHARE and self.is_in_reach(*three)
 
+    def downhill(self, start: str, end: str, child: str) -> int | None:
+        """1 if the gradient that took `start` to its `child` surely leads to `end` too.
+
+        -1 if it surely leads away, else 0: a sign test over matrices, z = Σ sign / √n.
+        None if there are too few of them to tell.
+        """
+        pulls = self.sample.pulls(end, start, child)
+        if (spread := th.REVERSAL_Z * math.sqrt(len(pulls))) >= len(pulls):
+            return None
+        is_sure = abs(np.sign(pulls).sum()) > spread and abs(np.median(pulls)) > th.LEAST_PULL
+        return int(np.sign(np.median(pulls))) if is_sure else 0
+
     def is_rerun(self, first: str, middle: str, last: str) -> bool:
         """Whether `last` may repeat the run that made `middle`, with its seed and a higher rate.
 

@@ -1,0 +1,58 @@
+"""Runs that move too little for a fork, beside relatives that moved sixty times as far."""
+
+from functools import cache
+from itertools import combinations, pairwise
+
+import pytest
+
+from tests.support.training import pretrained, run, trained
+from weightprint.fingerprint.arrays import fingerprint_arrays
+from weightprint.lineage.pair.compare import compare
+from weightprint.lineage.tree.families import trace
+
+RATE = 1.5e-3
+LINE = ["base", "step-1", "step-2", "step-3", "step-4"]
+
+
+@cache
+def traced(children_of, *, task=4, warmup=0, seed=0):
+    steps = run(pretrained(), 4, rate=RATE / 60, every=8, decay=0, seed=seed, warmup=warmup)
+    models = dict(zip(LINE, [pretrained(), *steps], strict=True))
+    for child, data in (("a", 7), ("b", 8)):
+        models[child] = trained(models[children_of], task, rate=RATE, seed=data)
+    prints = {name: fingerprint_arrays(tensors) for name, tensors in models.items()}
+    pairs = [
+        compare(prints[x], prints[y], (x, y), detail=False) for x, y in combinations(prints, 2)
+    ]
+    return trace(list(prints), pairs, prints.__getitem__)
+
+
+def along_the_run(found):
+    return {(edge.parent, edge.child) for edge in found.tree if edge.child in LINE}
+
+
+@pytest.mark.parametrize("children_of", ["base", "step-4"])
+def test_relatives_on_like_data_show_which_way_it_runs(children_of):
+    found = traced(children_of)
+    assert found.pair("base", "step-4").upstream is None
+    assert along_the_run(found) == set(pairwise(LINE))
+
+
+def test_relatives_on_other_data_do_not():
+    assert along_the_run(traced("base", task=5)) == set()
+
+
+@pytest.mark.parametrize("children_of", ["base", "step-4"])
+def test_a_warm_up_slows_down_only_when_seen_backwards_and_that_is_uphill(children_of):
+    found = traced(children_of, warmup=32)
+    paths = found.fitted["base"]
+    assert (paths.downhill("base", "step-4", "a"), paths.downhill("step-4", "base", "a")) == (1, -1)
+    assert along_the_run(found) <= set(pairwise(LINE))
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("children_of", ["base", "step-4"])
+def test_a_child_could_come_from_any_of_its_checkpoints(children_of, seed):
+    found = traced(children_of, seed=seed)
+    assert [edge.direct for edge in found.tree if edge.child in ("a", "b")] == [False, False]
+    assert not found.rules_out(children_of, "a")
