@@ -157,6 +157,11 @@ def rules_out_b(fork: Fork, least_z: float = th.REVERSAL_Z) -> bool:
     return fork.decayed == "b" or _z_below(1, fork.position, fork.error) > least_z
 
 
+def is_faint(fork: Fork) -> bool:
+    """Whether its error is too wide to show a direction, were it found right at an ancestor."""
+    return th.REVERSAL_Z * fork.error > 1
+
+
 def confidence(fork: Fork) -> float:
     """Φ(z) against the middle: the chance that the fork lies in the half that it seems to."""
     z = _z_below(0.5, min(fork.position, 1 - fork.position), fork.error)

@@ -5,7 +5,7 @@ from itertools import combinations, pairwise
 
 import pytest
 
-from tests.support.training import pretrained, run, trained
+from tests.support.training import EMBEDDING, pretrained, run, trained
 from weightprint.fingerprint.arrays import fingerprint_arrays
 from weightprint.lineage.pair.compare import compare
 from weightprint.lineage.tree.families import trace
@@ -15,11 +15,12 @@ LINE = ["base", "step-1", "step-2", "step-3", "step-4"]
 
 
 @cache
-def traced(children_of, *, task=4, warmup=0, seed=0):
+def traced(children_of, *, task=4, warmup=0, seed=0, frozen=None):
     steps = run(pretrained(), 4, rate=RATE / 60, every=8, decay=0, seed=seed, warmup=warmup)
     models = dict(zip(LINE, [pretrained(), *steps], strict=True))
     for child, data in (("a", 7), ("b", 8)):
         models[child] = trained(models[children_of], task, rate=RATE, seed=data)
+        models[child] |= {frozen: models[children_of][frozen]} if frozen else {}
     prints = {name: fingerprint_arrays(tensors) for name, tensors in models.items()}
     pairs = [
         compare(prints[x], prints[y], (x, y), detail=False) for x, y in combinations(prints, 2)
@@ -56,3 +57,18 @@ def test_a_child_could_come_from_any_of_its_checkpoints(children_of, seed):
     found = traced(children_of, seed=seed)
     assert [edge.direct for edge in found.tree if edge.child in ("a", "b")] == [False, False]
     assert not found.rules_out(children_of, "a")
+
+
+@pytest.mark.parametrize(
+    ("parent", "options"),
+    [
+        pytest.param("base", {"task": 5, "seed": 1}, id="the run slows"),
+        pytest.param("base", {"warmup": 32}, id="the run goes downhill"),
+        pytest.param("base", {"task": 5, "warmup": 32, "frozen": EMBEDDING}, id="rows are kept"),
+        pytest.param("step-4", {"frozen": EMBEDDING}, id="the last checkpoint's rows are kept"),
+    ],
+)
+def test_children_hang_from_the_checkpoint_that_a_sign_speaks_for(parent, options):
+    found = traced(parent, **options)
+    assert [edge.parent for edge in found.tree if edge.child in ("a", "b")] == [parent, parent]
+    assert along_the_run(found) <= set(pairwise(LINE))

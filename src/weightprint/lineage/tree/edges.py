@@ -70,7 +70,7 @@ def _runs_downhill(tree: Tree, name: str) -> bool:
     """
     run, paths, root = tree.run_from(name), tree.paths, tree.root
     backwards = paths.pair(run[-1], root).fork
-    if not backwards or th.REVERSAL_Z * backwards.error < 1 or not _slows(tree, run):
+    if not backwards or not rules.is_faint(backwards) or not _slows(tree, run):
         return False
     if rules.rules_out_b(backwards, th.SLOWING_Z):
         return False

@@ -146,6 +146,9 @@ class FamilySample:
         whitened = ((u, v, own) for u, v in steps if (own := whitened_products(u, v)))
         return np.array([np.vdot(u, v) / np.vdot(u, u) - uv / uu for u, v, (uu, uv, _) in whitened])
 
+    def equal_rows(self, one: str, other: str) -> int:
+        return sum(int((a.hashes == b.hashes).sum()) for a, b in self.shared(one, other).values())
+
     def reverted_share(self, older: str, parent: str, child: str) -> float | None:
         """Of the vector values that `parent` changed, how many are exactly `older`'s in `child`.
 

@@ -15,6 +15,7 @@ from weightprint.results import Fork, Pair
 
 from .depths import Depths, fork_of
 from .paths import Paths
+from .start import likeliest_start
 
 Merges = Mapping[str, Sequence[str]]
 """The parents of each merge."""
@@ -33,7 +34,9 @@ def grow(paths: Paths, depths: Depths, merges: Merges, pairs: Sequence[Pair]) ->
     """
     trained = [name for name in depths.shallowest_first() if name not in merges]
     younger = {name for pair in pairs for name in _younger(pair)}
-    roots = [name for name in trained if name not in younger][:TRIED_ROOTS] or trained[:1]
+    candidates = [name for name in trained if name not in younger] or trained[:1]
+    roots = list(dict.fromkeys([likeliest_start(paths, candidates, trained), *candidates]))
+    del roots[TRIED_ROOTS:]
     earliest = (r for r in roots if r == roots[0] or not _is_further_on(paths.pair(roots[0], r)))
     trees = (Tree(paths, root, depths.shallowest_first(root), merges) for root in earliest)
     tree = next(trees)
