@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NoReturn
 
+from prefect import get_client
 from prefect.logging.configuration import ensure_logging_setup
 from prefect.settings import get_current_settings, temporary_settings
 
@@ -46,6 +47,7 @@ def _index(request: IndexRequest) -> Model:
 
     That one raises wherever the event loop happens to be, so a callback could swallow the signal.
     """
+    get_client()  # Starts any embedded server here, where a signal can end the wait for it.
     return wait_for(partial(index_one, request))
 
 

@@ -1,16 +1,19 @@
 import json
+import os
 import re
 import shutil
 import sys
 from pathlib import Path
+from signal import SIGTERM
 
 import httpx
+import psutil
 import pytest
 from prefect.settings import temporary_settings
 
 import weightprint
 from tests.support.models import llama, save, tuned
-from tests.support.processes import background, eventually, run_command
+from tests.support.processes import PATIENCE, background, eventually, run_command
 from tests.support.servers import RangeServer, closed_port
 from tests.support.service import WEIGHTPRINT
 from weightprint.cli import run
@@ -67,6 +70,17 @@ def test_sigterm_ends_the_command_with_no_traceback(service, tmp_path):
 
     assert process.returncode == 143, log.read_text()
     assert "Traceback" not in log.read_text()
+
+
+def test_a_signal_to_the_whole_group_ends_the_wait_for_the_embedded_server(tmp_path):
+    command = [WEIGHTPRINT, "index", tmp_path, "--prefect"]
+    patient = os.environ | {"PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "9999"}
+    with background(command, log := tmp_path / "log", env=patient, process_group=0) as process:
+        eventually(lambda: "Starting temporary server" in log.read_text(), "the server to be due")
+        eventually(psutil.Process(process.pid).children, "the server's process")
+        os.killpg(process.pid, SIGTERM)
+
+        assert process.wait(PATIENCE) == 143, log.read_text()
 
 
 # A signal's handler runs wherever the main thread happens to be, so this chooses the place.
