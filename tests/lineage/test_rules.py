@@ -120,4 +120,5 @@ def test_the_direction_from_training(facts, fork, training, upstream, rule):
 def test_a_fork_far_outside_two_models_rules_nothing_out():
     assert not rules.rules_out_b(Fork(position=-50, error=11))
     assert rules.confidence(Fork(position=-50, error=11)) < 0.8
+    assert not rules.rules_out_b(Fork(position=-12, error=2.5), least_z=2)
     assert rules.rules_out_b(Fork(position=-2, error=0.5))

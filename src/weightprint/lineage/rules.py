@@ -121,10 +121,11 @@ def _z_below(limit: float, position: float, error: float) -> float:
     """How surely a fork lies at an ancestor and not at `limit`, as √(2·log likelihood ratio).
 
     That is (limit − position) / error, until the position is further behind the ancestor than a
-    fine-tune puts it. Beyond that, noise is as likely a cause as a run that was under way.
+    fine-tune puts it. Beyond that, noise is as likely a cause as a run that was under way. A
+    position that is many errors further behind shows only that the error is understated.
     """
     behind = max(th.LEAST_POSITION - position, 0)
-    return math.sqrt(max(limit - position, 0) ** 2 - behind**2) / error
+    return math.sqrt(max(limit - position, 0) ** 2 - behind**2) / max(error, behind / th.OUTLIER_Z)
 
 
 def side_of(fork: Fork) -> Side | None:

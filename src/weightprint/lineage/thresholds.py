@@ -217,6 +217,8 @@ UNEVEN_Z = 2.33
 """The same from 1/3, where one sibling has half the other's squared drift: a one-sided 1% test."""
 REVERSAL_Z = 3.6
 """Standard errors between a position and 1, to rule out the opposite direction."""
+OUTLIER_Z = 3
+"""A fork's error is taken to be wide enough that it lies no more errors behind an ancestor."""
 SIBLING_POSITION, SIBLING_Z = 0.2, 2
 """Two models are siblings if the fork lies this many standard errors beyond that from each."""
 LEAST_ERROR, DRIFT_ERROR = 0.03, 3e-4
@@ -252,7 +254,7 @@ SLOWING_STEPS, SLOWING_Z = 3, 2.0
 """Where this many steps of a run each are shorter than the last, these standard errors will do."""
 LEAST_PULL = 0.25
 """How far a child follows a faint run's gradient, as a share of that run: 0.5 or more on like data.
-What a child undoes of its parent's training looks the same, and comes to under 0.1."""
+What ordinary training undoes of its parent's looks the same, and comes to under 0.1."""
 MID_RUN = -0.25
 """A fork further behind a model shows that it was already on its way: it is a checkpoint."""
 COSINE_ERROR = 0.03
