@@ -350,6 +350,21 @@ def test_a_cousin_is_doubtful_though_the_models_own_edge_is_indirect(index):
     assert not document("verify", "fast", code=1)["ok"]
 
 
+def test_a_faint_sibling_does_not_open_the_gate_to_other_claims(index):
+    small, faint = (trained(pretrained(), t, rate=RATE / by) for t, by in ((3, 5), (7, 16)))
+    index("root", "a", "b", small=small, faint=faint, cards={"b": "small"})
+    assert statuses() == {("b", "small"): "doubtful"}
+
+
+def test_a_parents_faint_child_does_not_take_its_place(index):
+    faint = trained(family()["a"], 7, rate=RATE / 40, decay=0)
+    index("root", "a", "a1", faint=faint, cards={"a1": "a"})
+    assert not edges(field="direct").get(("faint", "a1"))
+    assert statuses() == {("a1", "a"): "confirmed"}
+    recalled = document("descendants", "a")
+    assert "a1" in {each["name"] for each in recalled["descendants"] + recalled["possible"]}
+
+
 def test_the_gate_finds_a_denied_parent_of_a_merge_whose_other_parent_is_unknown(index, tmp_path):
     merge = merging.dare(pretrained(), [family()["a"], family()["b"]], [0.35, 0.65], 0.5)
     index("root", "a", "step32", "twin", merge=merge)

@@ -60,6 +60,8 @@ def _judged(
             reason = "The claimed parent looks younger, as it would beside an average of several."
             return "doubtful", f"{reason} Index the merge's other parents."
         return "contradicted", "The weights show that the claimed parent came later."
+    if ancestor := found.stands_in_for(parent, model):
+        return "confirmed", f"The weights allow it, and cannot tell it from {ancestor}."
     if found.may_stand_for(parent, model):
         return "confirmed", f"It is a rounded or partial copy of {found.unrounded(parent)}."
     if reason := doubt(found, claimed, others):
@@ -110,8 +112,9 @@ def doubt(found: Ancestry, claimed: Assertion, others: Sequence[Assertion]) -> s
         return None
     ends = {found.original(parent), found.original(model)}
     is_forked = any(fork.below is None and ends <= set(fork.models) for fork in found.forks)
-    is_aside = is_forked or found.is_on_another_branch(model, parent)
-    if is_aside or (pair.fork and rules.are_siblings(pair.fork)):
+    # A merge may hold too little of a parent's change to show it.
+    is_aside = claimed.relation != "merge" and found.is_on_another_branch(model, parent)
+    if is_forked or is_aside or (pair.fork and rules.are_siblings(pair.fork)):
         return "They are siblings or cousins: each has moved from a common ancestor."
     if pair.fork and pair.fork.decayed == "a":
         return "Weight decay has shrunk the claimed parent, and not the model."

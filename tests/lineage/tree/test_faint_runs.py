@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.training import EMBEDDING, pretrained, run, trained
 from weightprint.fingerprint.arrays import fingerprint_arrays
+from weightprint.lineage.assertion import Assertion
+from weightprint.lineage.claims import judge
 from weightprint.lineage.pair.compare import compare
 from weightprint.lineage.tree.families import trace
 
@@ -15,10 +17,10 @@ LINE = ["base", "step-1", "step-2", "step-3", "step-4"]
 
 
 @cache
-def traced(children_of, *, task=4, warmup=0, seed=0, frozen=None):
+def traced(children_of, *, task=4, warmup=0, seed=0, frozen=None, children="ab"):
     steps = run(pretrained(), 4, rate=RATE / 60, every=8, decay=0, seed=seed, warmup=warmup)
     models = dict(zip(LINE, [pretrained(), *steps], strict=True))
-    for child, data in (("a", 7), ("b", 8)):
+    for data, child in enumerate(children, 7):
         models[child] = trained(models[children_of], task, rate=RATE, seed=data)
         models[child] |= {frozen: models[children_of][frozen]} if frozen else {}
     prints = {name: fingerprint_arrays(tensors) for name, tensors in models.items()}
@@ -43,6 +45,10 @@ def test_relatives_on_other_data_do_not():
     assert along_the_run(traced("base", task=5)) == set()
 
 
+def test_one_relative_is_too_few():
+    assert along_the_run(traced("base", children="a")) == set()
+
+
 @pytest.mark.parametrize("children_of", ["base", "step-4"])
 def test_a_warm_up_slows_down_only_when_seen_backwards_and_that_is_uphill(children_of):
     found = traced(children_of, warmup=32)
@@ -57,6 +63,7 @@ def test_a_child_could_come_from_any_of_its_checkpoints(children_of, seed):
     found = traced(children_of, seed=seed)
     assert [edge.direct for edge in found.tree if edge.child in ("a", "b")] == [False, False]
     assert not found.rules_out(children_of, "a")
+    assert judge(found, Assertion("a", children_of)).status == "confirmed"
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,8 @@ class Ancestry:
         """The models that a tree was fitted to, with their family's geometry."""
         self.derived: set[str] = set()
         """The models that only round their parent's weights, or leave some out."""
+        self.stand_ins: dict[tuple[str, str], list[str]] = {}
+        """By an edge's parent and child, the faint relatives that could be the parent as well."""
         self._pairs = {(pair.a, pair.b): pair for pair in self.related}
         self.kept_tensors = cache(self._kept_tensors)
         self._originals: dict[str, str] = {}
@@ -132,25 +134,40 @@ class Ancestry:
         return paths.holds_part(older, other, name)
 
     def is_on_another_branch(self, name: str, other: str) -> bool:
-        """Whether a model lacks the change that led from an ancestor of both to the other.
-
-        Last steps that are too short to look for are taken together with those before them.
-        """
+        """Whether a model lacks the change that led from an ancestor of both to the other."""
         name, other = self.unrounded(name), self.unrounded(other)
-        paths, line = self.fitted.get(other), self.paths(other)
-        shared = (
-            n for n in line if _is_measured(line[n]) and self.descends(name, n, measured=True)
-        )
-        if name == other or not paths or name not in paths.place or not (fork := next(shared, "")):
+        paths = self.fitted.get(other)
+        ways = [
+            [
+                older
+                for edge in way
+                if self.fitted.get(older := self.unrounded(edge.parent)) is paths
+            ]
+            for common, way in self.paths(other).items()
+            if _is_measured(way) and self.descends(name, common, measured=True)
+        ]
+        if name == other or not (paths and ways and ways[0]) or self.fitted.get(name) is not paths:
             return False
-        olders = [n for edge in line[fork] if (n := self.unrounded(edge.parent)) in paths.place]
-        in_reach = [older for older in olders if paths.is_in_reach(older, other, name)]
-        tried = (in_reach or olders[-1:])[:1]
-        is_lacking = any(not paths.holds_all(older, other, name) for older in tried)
-        return is_lacking and not self.holds_part(name, other)
+        # Last steps that are too short to look for are taken together with those before them.
+        older = next((n for n in ways[0] if paths.is_in_reach(n, other, name)), ways[0][-1])
+        return not (paths.holds_all(older, other, name) or self.holds_part(name, other))
+
+    def stands_in_for(self, other: str, name: str) -> str | None:
+        """The model's ancestor from which another differs too faintly to be told from it."""
+        edges = (way[-1] for way in self.paths(name).values())
+        other = self.unrounded(other)
+        return next((e.parent for e in edges if other in self._stand_ins(e)), None)
+
+    def _stand_ins(self, edge: Edge) -> list[str]:
+        return self.stand_ins.get((edge.parent, edge.child), [])
 
     def may_stand_for(self, copy: str, name: str) -> bool:
-        """Whether a model could come from a derived copy of its ancestor, as well as from that."""
+        """Whether a model could come from a copy of its ancestor, as well as from that.
+
+        The copy is a derived one, or faintly trained.
+        """
+        if self.stands_in_for(copy, name):
+            return True
         if self.original(copy) not in self.derived or not self.descends(name, self.unrounded(copy)):
             return False
         upstream = self.pair(copy, name).upstream
@@ -171,8 +188,11 @@ class Ancestry:
 
     @property
     def tree(self) -> list[Edge]:
+        """An edge with stand-ins shuts out all other parents, but is shown as indirect."""
         edges = (
-            _as_edge_into(name, e) for name in self.names for e in self.edges_into(name).values()
+            _as_edge_into(name, replace(edge, direct=False) if self._stand_ins(edge) else edge)
+            for name in self.names
+            for edge in self.edges_into(name).values()
         )
         return sorted((e for e in edges if e.parent != e.child), key=lambda e: (e.parent, e.child))
 

@@ -76,7 +76,7 @@ def _runs_downhill(tree: Tree, name: str) -> bool:
         return False
     shown = (n for n in tree.cosines(name) if paths.pair(root, n).fork and _fork_from_root(tree, n))
     votes = [vote for n in shown if (vote := paths.downhill(root, run[-1], n)) is not None]
-    return -1 not in votes and 2 * sum(votes) > len(votes)
+    return -1 not in votes and sum(votes) > max(len(votes) / 2, 1)
 
 
 def _fork_from_root(tree: Tree, name: str) -> Fork | None:
@@ -110,11 +110,8 @@ def _is_mid_run(tree: Tree) -> bool:
 
 def _is_direct(tree: Tree, name: str) -> bool:
     shares_trunk = any(cosine > th.SHARED_TRUNK for cosine in tree.cosines(name).values())
-    paths, parent = tree.paths, tree.parents[name]
-    # A sibling's change may be too faint to look for, and the model may hold it.
-    faint = (n for n in tree.children[parent] if not paths.is_in_reach(parent, n, name))
-    is_unsure = name in tree.unsure or any(paths.pair(parent, n).fork for n in faint)
-    return paths.pair(parent, name).fork is not None and not (is_unsure or shares_trunk)
+    is_trained = tree.paths.pair(tree.parents[name], name).fork is not None
+    return is_trained and name not in tree.unsure and not shares_trunk
 
 
 def _first_edge(tree: Tree, name: str, fork: Fork, may_be_direct: bool) -> Edge:

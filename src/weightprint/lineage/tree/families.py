@@ -74,6 +74,7 @@ def _fit_family(
         found.forks += unseen_forks(tree, {edge.child for edge in edges})
         for edge in edges:
             found.add(edge)
+            found.stand_ins[edge.parent, edge.child] = paths.stand_ins(edge.parent, edge.child)
         for name in members:
             if successors.get(name) in members and not found.parents[name] and name not in merges:
                 _lead_into_run(found, paths, name, successors[name], members)

@@ -136,13 +136,13 @@ class FamilySample:
         cosine, of_u, of_v = (float(np.median(each or 0)) for each in (cosines, firsts, seconds))
         return Angle(cosine, of_u, of_v, _scatter(whitened))
 
-    def pulls(self, first: str, middle: str, second: str) -> Doubles:
-        """For each matrix, the part of `Angle.along_first` that whitening takes out.
+    def pulls(self, start: str, first: str, second: str) -> Doubles:
+        """For each matrix, what whitening takes out of u·v / ‖u‖², of two paths from `start`.
 
         It comes from a gradient that both paths follow. Adding a multiple of the first path to the
         second leaves it as it is, so it does not matter where on the first the second sets out.
         """
-        steps = (_steps(c, a, b) for a, c, b in self.shared(first, middle, second).values())
+        steps = (_steps(*lines) for lines in self.shared(start, first, second).values())
         whitened = ((u, v, own) for u, v in steps if (own := whitened_products(u, v)))
         return np.array([np.vdot(u, v) / np.vdot(u, u) - uv / uu for u, v, (uu, uv, _) in whitened])
 

@@ -73,9 +73,12 @@ class Tree:
 
     def _add(self, name: str) -> None:
         placed = self._members.intersection([*self.parents, *self.merges])
-        near = sorted((self.paths.distance(n, name), n) for n in placed if self._may_hold(name, n))
+        near = [n for n in placed if self._may_hold(name, n)]
+        near.sort(key=lambda n: (self.paths.distance(n, name), n))
+        if beside := [n for n in near if self.parents.get(n) == self.parents.get(near[0])]:
+            near = list(dict.fromkeys([likeliest_start(self.paths, beside, [name]), *near]))
         self.parents[name] = self.root
-        for _, parent in near[:NEAREST_CANDIDATES]:
+        for parent in near[:NEAREST_CANDIDATES]:
             is_open = parent not in self.between or self._continues(parent, name)
             if is_open and (fork := self._descent(parent, name)):
                 self.parents[name], self.forks[name] = parent, fork

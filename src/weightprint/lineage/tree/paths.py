@@ -77,11 +77,25 @@ class Paths:
 
     def holds_all(self, first: str, middle: str, last: str) -> bool:
         """Whether the last model holds the whole of the first step."""
-        step = self.step(first, middle, last)
-        lacking = min(th.LEAST_MISSING + th.COSINE_ERROR * step, th.MISSING_SHARE)
+        lacking = min(self._slack(first, middle, last), th.MISSING_SHARE)
         if not self.pair(middle, last).fork:  # Two ways of pruning remove much the same.
             lacking = th.ORTHOGONAL
         return self.angle(first, middle, last).along_first <= lacking
+
+    def stand_ins(self, parent: str, child: str) -> list[str]:
+        """The models that are trained so faintly apart from a parent that each could be it."""
+        near = (n for n in self.place if n != child and not self.is_in_reach(parent, n, child))
+        return [
+            name
+            for name in near
+            if self.distance(parent, name) > 0 and self.pair(parent, name).fork
+            if self.sample.equal_rows(name, child) >= self.sample.equal_rows(parent, child)
+            if self.angle(parent, name, child).along_first <= self._slack(parent, name, child)
+        ]
+
+    def _slack(self, first: str, middle: str, last: str) -> float:
+        """The share of the first step that a model which holds it may seem to lack."""
+        return th.LEAST_MISSING + th.COSINE_ERROR * self.step(first, middle, last)
 
     def holds_part(self, first: str, middle: str, last: str) -> bool:
         """Whether it holds more of that step than training on the same data would give it."""
@@ -100,7 +114,7 @@ class Paths:
         -1 if it surely leads away, else 0: a sign test over matrices, z = Σ sign / √n.
         None if there are too few of them to tell.
         """
-        pulls = self.sample.pulls(end, start, child)
+        pulls = self.sample.pulls(start, end, child)
         if (spread := th.REVERSAL_Z * math.sqrt(len(pulls))) >= len(pulls):
             return None
         is_sure = abs(np.sign(pulls).sum()) > spread and abs(np.median(pulls)) > th.LEAST_PULL

@@ -1,7 +1,7 @@
-"""Choose a family's root among relatives that lie too near to each other for a fork.
+"""Choose a parent, or a family's root, among relatives that are too close for a fork.
 
-To the other members they all look like the root. The choice gives them no direction among
-themselves, but the members' edges are true only if they start from the right one, or an older.
+To the other members they all look alike. The choice gives them no direction among themselves,
+but the members' edges are true only if they start from the right one, or from an older.
 """
 
 import math
@@ -20,7 +20,7 @@ def likeliest_start(paths: Paths, candidates: Sequence[str], members: Sequence[s
     best = candidates[0]
     related = [name for name in members if paths.distance(best, name) < math.inf]
     furthest = max(related, key=lambda name: paths.distance(best, name), default=best)
-    apart = (n for n in candidates[1:] if n in related and not paths.is_in_reach(best, n, furthest))
+    apart = (n for n in candidates[1:] if not paths.is_in_reach(best, n, furthest))
     near = [best, *(n for n in apart if (f := paths.pair(best, n).fork) and rules.is_faint(f))]
     far = [name for name in related if name not in near]
     for name in near[1:]:
@@ -33,10 +33,13 @@ def _signs(paths: Paths, one: str, other: str, near: list[str], far: list[str]) 
     """Positive where they speak for the first model, and the surest first."""
     # A child keeps the rows that its training left alone exactly as its parent had them.
     kept = [paths.sample.equal_rows(one, n) - paths.sample.equal_rows(other, n) for n in far]
-    yield any(more > 0 for more in kept) - any(more < 0 for more in kept)
+    keepers = sum((more > 0) - (more < 0) for more in kept)
+    # Where only a few show that, the older model is safer: it is an ancestor of them all.
+    yield keepers if 2 * abs(keepers) > len(far) else 0
     children = [n for n in far if (f := paths.pair(one, n).fork) and rules.rules_out_b(f)]
     yield sum(paths.downhill(one, other, n) or 0 for n in children[:ASKED_CHILDREN])
     yield _slowing_steps(paths, one, near) - _slowing_steps(paths, other, near)
+    yield keepers
 
 
 def _slowing_steps(paths: Paths, start: str, near: list[str]) -> int:
