@@ -53,7 +53,7 @@ def _judged(
         place = "its parent" if len(path) == 1 else f"its ancestor, by way of {path[0].parent}"
         if not found.descends(model, parent, measured=True):
             return "confirmed", f"The weights allow that it is {place}, and cannot show it."
-        which = "it" if path[-1].direct else "it, or a close relative of it,"
+        which = "it" if found.is_sure(path[-1]) else "it, or a close relative of it,"
         return "confirmed", f"The weights show that {which} is {place}."
     if found.descends(parent, model, measured=True) or looks_later(found, pair):
         if claimed.relation == "merge":
@@ -61,8 +61,9 @@ def _judged(
             return "doubtful", f"{reason} Index the merge's other parents."
         return "contradicted", "The weights show that the claimed parent came later."
     if ancestor := found.stands_in_for(parent, model):
-        return "confirmed", f"The weights allow it, and cannot tell it from {ancestor}."
-    if found.may_stand_for(parent, model):
+        if not found.is_on_another_branch(model, parent):
+            return "confirmed", f"The weights allow it, and cannot tell it from {ancestor}."
+    elif found.may_stand_for(parent, model):
         return "confirmed", f"It is a rounded or partial copy of {found.unrounded(parent)}."
     if reason := doubt(found, claimed, others):
         return "doubtful", reason

@@ -14,7 +14,7 @@ from weightprint.lineage.pair.compare import compare, flipped
 from weightprint.lineage.statistics import is_constant
 from weightprint.results import Edge, Pair, Side, UnseenFork
 
-from .paths import Paths
+from .paths import Paths, reshaping
 
 Load = Callable[[str], Fingerprint]
 
@@ -137,26 +137,28 @@ class Ancestry:
         """Whether a model lacks the change that led from an ancestor of both to the other."""
         name, other = self.unrounded(name), self.unrounded(other)
         paths = self.fitted.get(other)
-        ways = [
-            [
-                older
-                for edge in way
-                if self.fitted.get(older := self.unrounded(edge.parent)) is paths
-            ]
-            for common, way in self.paths(other).items()
-            if _is_measured(way) and self.descends(name, common, measured=True)
-        ]
-        if name == other or not (paths and ways and ways[0]) or self.fitted.get(name) is not paths:
+        if name == other or paths is None or self.fitted.get(name) is not paths:
             return False
-        # Last steps that are too short to look for are taken together with those before them.
-        older = next((n for n in ways[0] if paths.is_in_reach(n, other, name)), ways[0][-1])
-        return not (paths.holds_all(older, other, name) or self.holds_part(name, other))
+        for common, way in self.paths(other).items():
+            if _is_measured(way) and self.descends(name, common, measured=True):
+                if reshaping(self.pair(common, other)) - reshaping(self.pair(common, name)):
+                    return True
+                line = [n for edge in way if (n := self.unrounded(edge.parent)) in paths.place]
+                # Last steps that are too short to look for are taken with those before them.
+                tried = [n for n in line if paths.is_in_reach(n, other, name)] or line[-1:]
+                is_held = not tried or paths.holds_all(tried[0], other, name)
+                return not (is_held or self.holds_part(name, other))
+        return False
 
     def stands_in_for(self, other: str, name: str) -> str | None:
         """The model's ancestor from which another differs too faintly to be told from it."""
         edges = (way[-1] for way in self.paths(name).values())
         other = self.unrounded(other)
         return next((e.parent for e in edges if other in self._stand_ins(e)), None)
+
+    def is_sure(self, edge: Edge) -> bool:
+        """A direct edge with stand-ins shuts out all other parents, but is shown as indirect."""
+        return edge.direct and not self._stand_ins(edge)
 
     def _stand_ins(self, edge: Edge) -> list[str]:
         return self.stand_ins.get((edge.parent, edge.child), [])
@@ -188,9 +190,8 @@ class Ancestry:
 
     @property
     def tree(self) -> list[Edge]:
-        """An edge with stand-ins shuts out all other parents, but is shown as indirect."""
         edges = (
-            _as_edge_into(name, replace(edge, direct=False) if self._stand_ins(edge) else edge)
+            _as_edge_into(name, replace(edge, direct=self.is_sure(edge)))
             for name in self.names
             for edge in self.edges_into(name).values()
         )

@@ -59,6 +59,7 @@ class FamilySample:
         layouts = {name: layout for name in names if (layout := _layout(load(name)))}
         self.names, self._load = sorted(layouts), load
         self.points: dict[str, dict[str, Lines]] = {}
+        self._bits: dict[str, int] = {}
         if not layouts:
             return
         sizes = Counter(layouts[name] for name in self.names)
@@ -70,6 +71,7 @@ class FamilySample:
             pieces = dict(_sampled_pieces(reference, load(members[0]), rows))
             for name in members:
                 model = load(name)
+                self._bits[name] = min(t.decoder.significand_bits for t in matrices_of(model))
                 self.points[name] = {s: piece.load(model, rows[s]) for s, piece in pieces.items()}
 
     def distances(self) -> Doubles:
@@ -146,8 +148,23 @@ class FamilySample:
         whitened = ((u, v, own) for u, v in steps if (own := whitened_products(u, v)))
         return np.array([np.vdot(u, v) / np.vdot(u, u) - uv / uu for u, v, (uu, uv, _) in whitened])
 
-    def equal_rows(self, one: str, other: str) -> int:
-        return sum(int((a.hashes == b.hashes).sum()) for a, b in self.shared(one, other).values())
+    def more_kept(self, child: str, one: str, other: str) -> int:
+        """How many more of one model's rows than of the other's a child has exactly.
+
+        0 if rounding could explain that: a narrow float equals only another narrow one.
+        """
+        narrow, wide = sorted(self._bits[name] for name in (one, other))
+        if narrow < wide > self._bits[child]:
+            return 0
+        return sum(
+            int((own.hashes == a.hashes).sum() - (own.hashes == b.hashes).sum())
+            for own, a, b in self.shared(child, one, other).values()
+        )
+
+    def differ_throughout(self, one: str, other: str) -> bool:
+        """Whether most of their matrices differ, as after training and not after an edit."""
+        differ = [(a.hashes != b.hashes).any() for a, b in self.shared(one, other).values()]
+        return 2 * sum(map(bool, differ)) > len(differ)
 
     def reverted_share(self, older: str, parent: str, child: str) -> float | None:
         """Of the vector values that `parent` changed, how many are exactly `older`'s in `child`.

@@ -6,9 +6,10 @@ from functools import cache
 
 import numpy as np
 
+from weightprint.lineage import rules
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import Doubles
-from weightprint.results import Pair
+from weightprint.results import Change, Pair
 
 from .depths import fork_of
 from .fit import affine, products_from
@@ -18,6 +19,11 @@ NEIGHBOURS = 64
 
 PairOf = Callable[[str, str], Pair]
 """The pair of two models, the first as `a`."""
+
+
+def reshaping(pair: Pair) -> set[Change]:
+    """The changes to the weights' structure, as opposed to their names."""
+    return set(pair.changes) - {"renamed"}
 
 
 class Paths:
@@ -82,14 +88,22 @@ class Paths:
             lacking = th.ORTHOGONAL
         return self.angle(first, middle, last).along_first <= lacking
 
+    def are_too_close(self, one: str, other: str) -> bool:
+        """Whether two models differ only by training that is too faint for a fork."""
+        pair = self.pair(one, other)
+        if reshaping(pair) or pair.upstream or not self.distance(one, other):
+            return False
+        return rules.is_faint(pair.fork) if pair.fork else self.sample.differ_throughout(one, other)
+
     def stand_ins(self, parent: str, child: str) -> list[str]:
         """The models that are trained so faintly apart from a parent that each could be it."""
         near = (n for n in self.place if n != child and not self.is_in_reach(parent, n, child))
+        inherited = self.sample.shared(parent, child).keys()
         return [
             name
             for name in near
-            if self.distance(parent, name) > 0 and self.pair(parent, name).fork
-            if self.sample.equal_rows(name, child) >= self.sample.equal_rows(parent, child)
+            if name != parent and self.sample.points[name].keys() >= inherited
+            if self.are_too_close(parent, name) and self.sample.more_kept(child, name, parent) >= 0
             if self.angle(parent, name, child).along_first <= self._slack(parent, name, child)
         ]
 

@@ -21,7 +21,7 @@ def likeliest_start(paths: Paths, candidates: Sequence[str], members: Sequence[s
     related = [name for name in members if paths.distance(best, name) < math.inf]
     furthest = max(related, key=lambda name: paths.distance(best, name), default=best)
     apart = (n for n in candidates[1:] if not paths.is_in_reach(best, n, furthest))
-    near = [best, *(n for n in apart if (f := paths.pair(best, n).fork) and rules.is_faint(f))]
+    near = [best, *(n for n in apart if paths.are_too_close(best, n))]
     far = [name for name in related if name not in near]
     for name in near[1:]:
         if next(filter(None, _signs(paths, name, best, near, far)), 0) > 0:
@@ -32,7 +32,7 @@ def likeliest_start(paths: Paths, candidates: Sequence[str], members: Sequence[s
 def _signs(paths: Paths, one: str, other: str, near: list[str], far: list[str]) -> Iterator[int]:
     """Positive where they speak for the first model, and the surest first."""
     # A child keeps the rows that its training left alone exactly as its parent had them.
-    kept = [paths.sample.equal_rows(one, n) - paths.sample.equal_rows(other, n) for n in far]
+    kept = [paths.sample.more_kept(n, one, other) for n in far]
     keepers = sum((more > 0) - (more < 0) for more in kept)
     # Where only a few show that, the older model is safer: it is an ancestor of them all.
     yield keepers if 2 * abs(keepers) > len(far) else 0
