@@ -23,11 +23,13 @@ class Fit:
     noise: float
 
     @classmethod
-    def of(cls, lines: list[Lines]) -> "Fit":
+    def of(cls, lines: list[Lines], weights: Doubles | None = None) -> "Fit":
+        """Given the weights, a parent's rounding counts only as far as they pass it on."""
         cells = np.stack([each.sketches.ravel() for each in lines]).astype(np.float64)
         *parents, own = (float(squared(each.noise).sum()) for each in lines)
+        passed_on = math.inf if weights is None else float(np.abs(weights) @ np.sqrt(parents)) ** 2
         # mergekit rounds finer parents to the merge's type first, and then their sum.
-        rounding = max(*parents, own, 2 * (own - max(parents)))
+        rounding = max(min(max(parents), passed_on), own, 2 * (own - max(parents)))
         return cls(
             cells @ cells.T,
             Decoder.tolerance**2 * rounding + th.RESOLUTION**2 * cells[-1] @ cells[-1],
@@ -132,7 +134,7 @@ def structure(products: Doubles) -> Doubles:
     with np.errstate(all="ignore"):
         sizes = np.sqrt(np.diagonal(products, axis1=-2, axis2=-1))
         even, odd = products / sizes[..., None] / sizes[..., None, :]
-    found: Doubles = ((even * odd).sum(axis=(-2, -1)) - BINS) / (BINS * (BINS - 1))
+        found: Doubles = ((even * odd).sum(axis=(-2, -1)) - BINS) / (BINS * (BINS - 1))
     return found
 
 
