@@ -61,7 +61,7 @@ def _judged(
             return "doubtful", f"{reason} Index the merge's other parents."
         return "contradicted", "The weights show that the claimed parent came later."
     if ancestor := found.stands_in_for(parent, model):
-        if not found.is_on_another_branch(model, parent):
+        if not (found.seems_to_lack(model, parent) or found.is_on_another_branch(model, parent)):
             return "confirmed", f"The weights allow it, and cannot tell it from {ancestor}."
     elif found.may_stand_for(parent, model):
         return "confirmed", f"It is a rounded or partial copy of {found.unrounded(parent)}."
@@ -135,7 +135,7 @@ def lifted(found: Ancestry, claimed: Assertion) -> Assertion:
     A card names the base of a whole run, whose first checkpoint may be too near to show that.
     """
     top, parent = claimed.model, claimed.parent
-    while len(edges := list(found.edges_into(top).values())) == 1 and edges[0].direct:
+    while len(edges := list(found.edges_into(top).values())) == 1 and found.is_sure(edges[0]):
         top = edges[0].parent
     if top in (claimed.model, parent) or found.edges_into(top) or found.descends(parent, top):
         return claimed

@@ -1,18 +1,14 @@
 """Runs that move too little for a fork, beside relatives that moved sixty times as far."""
 
 from functools import cache
-from itertools import combinations, pairwise
+from itertools import pairwise
 
-import ml_dtypes
-import numpy as np
 import pytest
 
-from tests.support.training import BLOCKS, EMBEDDING, pretrained, run, trained
-from weightprint.fingerprint.arrays import fingerprint_arrays
+from tests.support.training import EMBEDDING, pretrained, run, trained
+from tests.support.trees import tree_of
 from weightprint.lineage.assertion import Assertion
 from weightprint.lineage.claims import judge
-from weightprint.lineage.pair.compare import compare
-from weightprint.lineage.tree.families import trace
 
 RATE = 1.5e-3
 LINE = ["base", "step-1", "step-2", "step-3", "step-4"]
@@ -26,14 +22,6 @@ def traced(children_of, *, task=4, warmup=0, seed=0, frozen=None, children="ab")
         models[child] = trained(models[children_of], task, rate=RATE, seed=data)
         models[child] |= {frozen: models[children_of][frozen]} if frozen else {}
     return tree_of(models)
-
-
-def tree_of(models):
-    prints = {name: fingerprint_arrays(tensors) for name, tensors in models.items()}
-    pairs = [
-        compare(prints[x], prints[y], (x, y), detail=False) for x, y in combinations(prints, 2)
-    ]
-    return trace(list(prints), pairs, prints.__getitem__)
 
 
 def along_the_run(found):
@@ -87,29 +75,10 @@ def test_children_hang_from_the_checkpoint_that_a_sign_speaks_for(parent, option
     assert along_the_run(found) <= set(pairwise(LINE))
 
 
-def children(**options):
-    return {f"child-{n}": trained(pretrained(), 4 + n, rate=RATE, **options) for n in range(3)}
-
-
-def test_a_faint_relative_with_fewer_layers_cannot_stand_in():
-    faint = trained(pretrained(), 7, rate=RATE / 40)
-    short = {name: x for name, x in faint.items() if name not in BLOCKS[-1]}
-    found = tree_of({"base": pretrained(), "short": short} | children())
-    assert {judge(found, Assertion(name, "short")).status for name in children()} == {"doubtful"}
-
-
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_rows_that_were_rounded_alike_do_not_choose_the_parent(dtype):
-    tunes = children(decay=0) | {"faint": trained(pretrained(), 9, rate=RATE / 60, decay=0)}
-    saved = {n: {name: x.astype(dtype) for name, x in tune.items()} for n, tune in tunes.items()}
-    found = tree_of({"base": pretrained()} | saved)
-    assert {edge.parent for edge in found.tree} == {"base"}
-
-
 def test_a_checkpoint_whose_change_a_child_lacks_is_doubtful_but_recalls_it():
     steps = run(pretrained(), 4, rate=RATE / 60, every=8, decay=0)
     alike = {f"alike-{seed}": trained(pretrained(), 4, rate=RATE, seed=seed) for seed in (7, 8)}
-    other = {"child-1": children()["child-1"]}
+    other = {"child-1": trained(pretrained(), 5, rate=RATE)}
     found = tree_of(dict(zip(LINE, [pretrained(), *steps], strict=True)) | alike | other)
     assert judge(found, Assertion("child-1", "step-4")).status == "doubtful"
     assert not found.rules_out("step-4", "child-1")

@@ -156,6 +156,12 @@ class Ancestry:
         other = self.unrounded(other)
         return next((e.parent for e in edges if other in self._stand_ins(e)), None)
 
+    def seems_to_lack(self, name: str, other: str) -> bool:
+        """Whether a model's angle speaks against a stand-in, though too weakly to rule it out."""
+        other = self.unrounded(other)
+        edges = (e for *_, e in self.paths(name).values() if other in self._stand_ins(e))
+        return not any(self.fitted[e.child].may_hold(e.parent, other, e.child) for e in edges)
+
     def is_sure(self, edge: Edge) -> bool:
         """A direct edge with stand-ins shuts out all other parents, but is shown as indirect."""
         return edge.direct and not self._stand_ins(edge)
@@ -166,7 +172,7 @@ class Ancestry:
     def may_stand_for(self, copy: str, name: str) -> bool:
         """Whether a model could come from a copy of its ancestor, as well as from that.
 
-        The copy is a derived one, or faintly trained.
+        The copy is a derived one, or a stand-in.
         """
         if self.stands_in_for(copy, name):
             return True

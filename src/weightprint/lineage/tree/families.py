@@ -8,6 +8,7 @@ from weightprint.lineage import thresholds as th
 from weightprint.results import Edge, Pair
 
 from .ancestry import Ancestry, Load
+from .close import stand_ins
 from .depths import Depths, fork_of
 from .edges import sure_edges, unseen_forks
 from .geometry import FamilySample
@@ -74,7 +75,7 @@ def _fit_family(
         found.forks += unseen_forks(tree, {edge.child for edge in edges})
         for edge in edges:
             found.add(edge)
-            found.stand_ins[edge.parent, edge.child] = paths.stand_ins(edge.parent, edge.child)
+            found.stand_ins[edge.parent, edge.child] = stand_ins(paths, edge.parent, edge.child)
         for name in members:
             if successors.get(name) in members and not found.parents[name] and name not in merges:
                 _lead_into_run(found, paths, name, successors[name], members)

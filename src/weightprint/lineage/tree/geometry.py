@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -59,7 +59,6 @@ class FamilySample:
         layouts = {name: layout for name in names if (layout := _layout(load(name)))}
         self.names, self._load = sorted(layouts), load
         self.points: dict[str, dict[str, Lines]] = {}
-        self._bits: dict[str, int] = {}
         if not layouts:
             return
         sizes = Counter(layouts[name] for name in self.names)
@@ -71,7 +70,6 @@ class FamilySample:
             pieces = dict(_sampled_pieces(reference, load(members[0]), rows))
             for name in members:
                 model = load(name)
-                self._bits[name] = min(t.decoder.significand_bits for t in matrices_of(model))
                 self.points[name] = {s: piece.load(model, rows[s]) for s, piece in pieces.items()}
 
     def distances(self) -> Doubles:
@@ -121,22 +119,7 @@ class FamilySample:
                 yield values, 2.0 ** (1 - tensor.decoder.significand_bits) * np.abs(values[-1])
 
     def angle(self, first: str, middle: str, second: str) -> Angle:
-        cosines, firsts, seconds, whitened = [], [], [], []
-        for start, centre, end in islice(
-            self.shared(first, middle, second).values(), ANGLE_MATRICES
-        ):
-            u, v = _steps(centre, start, end)
-            plain = float(np.vdot(u, u)), float(np.vdot(u, v)), float(np.vdot(v, v))
-            uu, uv, vv = (products := whitened_products(u, v)) or plain
-            # Checkpoints that were rounded apart share their middle one's rounding error.
-            rounding = float(squared(centre.noise).sum())
-            uv -= min(max(uv, 0), rounding, MOST_ROUNDING * uu, MOST_ROUNDING * vv)
-            firsts += [uv / uu] if uu else []
-            seconds += [uv / vv] if vv else []
-            cosines += [uv / math.sqrt(uu * vv)] if uu and vv else []
-            whitened += [(cosines[-1], len(u))] if products else []
-        cosine, of_u, of_v = (float(np.median(each or 0)) for each in (cosines, firsts, seconds))
-        return Angle(cosine, of_u, of_v, _scatter(whitened))
+        return angle_of(self.shared(first, middle, second).values())
 
     def pulls(self, start: str, first: str, second: str) -> Doubles:
         """For each matrix, what whitening takes out of u·v / ‖u‖², of two paths from `start`.
@@ -147,24 +130,6 @@ class FamilySample:
         steps = (_steps(*lines) for lines in self.shared(start, first, second).values())
         whitened = ((u, v, own) for u, v in steps if (own := whitened_products(u, v)))
         return np.array([np.vdot(u, v) / np.vdot(u, u) - uv / uu for u, v, (uu, uv, _) in whitened])
-
-    def more_kept(self, child: str, one: str, other: str) -> int:
-        """How many more of one model's rows than of the other's a child has exactly.
-
-        0 if rounding could explain that: a narrow float equals only another narrow one.
-        """
-        narrow, wide = sorted(self._bits[name] for name in (one, other))
-        if narrow < wide > self._bits[child]:
-            return 0
-        return sum(
-            int((own.hashes == a.hashes).sum() - (own.hashes == b.hashes).sum())
-            for own, a, b in self.shared(child, one, other).values()
-        )
-
-    def differ_throughout(self, one: str, other: str) -> bool:
-        """Whether most of their matrices differ, as after training and not after an edit."""
-        differ = [(a.hashes != b.hashes).any() for a, b in self.shared(one, other).values()]
-        return 2 * sum(map(bool, differ)) > len(differ)
 
     def reverted_share(self, older: str, parent: str, child: str) -> float | None:
         """Of the vector values that `parent` changed, how many are exactly `older`'s in `child`.
@@ -181,6 +146,24 @@ class FamilySample:
                 changed += int(moved.sum())
                 reverted += int((moved & (new == old)).sum())
         return reverted / changed if changed >= th.REVERTED_OF else None
+
+
+def angle_of(matrices: Iterable[list[Lines]]) -> Angle:
+    """At the middle one of three models, given their lines in each matrix."""
+    cosines, firsts, seconds, whitened = [], [], [], []
+    for start, centre, end in islice(matrices, ANGLE_MATRICES):
+        u, v = _steps(centre, start, end)
+        plain = float(np.vdot(u, u)), float(np.vdot(u, v)), float(np.vdot(v, v))
+        uu, uv, vv = (products := whitened_products(u, v)) or plain
+        # Checkpoints that were rounded apart share their middle one's rounding error.
+        rounding = float(squared(centre.noise).sum())
+        uv -= min(max(uv, 0), rounding, MOST_ROUNDING * uu, MOST_ROUNDING * vv)
+        firsts += [uv / uu] if uu else []
+        seconds += [uv / vv] if vv else []
+        cosines += [uv / math.sqrt(uu * vv)] if uu and vv else []
+        whitened += [(cosines[-1], len(u))] if products else []
+    cosine, of_u, of_v = (float(np.median(each or 0)) for each in (cosines, firsts, seconds))
+    return Angle(cosine, of_u, of_v, _scatter(whitened))
 
 
 def _steps(centre: Lines, *ends: Lines) -> list[Doubles]:

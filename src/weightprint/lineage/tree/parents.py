@@ -13,9 +13,9 @@ from weightprint.lineage import rules
 from weightprint.lineage import thresholds as th
 from weightprint.results import Fork, Pair
 
+from .close import likeliest_start
 from .depths import Depths, fork_of
 from .paths import Paths
-from .start import likeliest_start
 
 Merges = Mapping[str, Sequence[str]]
 """The parents of each merge."""

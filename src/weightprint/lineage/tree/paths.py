@@ -6,7 +6,6 @@ from functools import cache
 
 import numpy as np
 
-from weightprint.lineage import rules
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import Doubles
 from weightprint.results import Change, Pair
@@ -88,24 +87,9 @@ class Paths:
             lacking = th.ORTHOGONAL
         return self.angle(first, middle, last).along_first <= lacking
 
-    def are_too_close(self, one: str, other: str) -> bool:
-        """Whether two models differ only by training that is too faint for a fork."""
-        pair = self.pair(one, other)
-        if reshaping(pair) or pair.upstream or not self.distance(one, other):
-            return False
-        return rules.is_faint(pair.fork) if pair.fork else self.sample.differ_throughout(one, other)
-
-    def stand_ins(self, parent: str, child: str) -> list[str]:
-        """The models that are trained so faintly apart from a parent that each could be it."""
-        near = (n for n in self.place if n != child and not self.is_in_reach(parent, n, child))
-        inherited = self.sample.shared(parent, child).keys()
-        return [
-            name
-            for name in near
-            if name != parent and self.sample.points[name].keys() >= inherited
-            if self.are_too_close(parent, name) and self.sample.more_kept(child, name, parent) >= 0
-            if self.angle(parent, name, child).along_first <= self._slack(parent, name, child)
-        ]
+    def may_hold(self, first: str, middle: str, last: str) -> bool:
+        """Whether the angle allows that, however short the first step is."""
+        return self.angle(first, middle, last).along_first <= self._slack(first, middle, last)
 
     def _slack(self, first: str, middle: str, last: str) -> float:
         """The share of the first step that a model which holds it may seem to lack."""
