@@ -74,6 +74,23 @@ def test_a_few_edited_rows_show_whose_children_they_are(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
+def test_a_few_trained_rows_move_as_the_childrens_do_and_so_show_nothing(seed):
+    head, rows = pretrained()[HEAD].copy(), np.random.default_rng(seed).choice(256, 10)
+    head[rows] = trained(pretrained(), 4, rate=RATE, seed=20 + seed)[HEAD][rows]
+    found = tree_of({"base": pretrained(), "edited": pretrained() | {HEAD: head}} | children())
+    assert ("edited", True) not in edges_into(found)
+    assert not any(found.rules_out("base", name) for name in ["edited", *children()])
+
+
+def test_zeroed_rows_begin_no_run():
+    head = pretrained()[HEAD].copy()
+    head[[56, 60, 70, 109, 117, 121, 131, 162, 188, 237]] = 0
+    child = trained(pretrained(), 6, rate=2.5e-3, steps=48, seed=597, decay=0)
+    found = tree_of({"base": pretrained(), "zeroed": pretrained() | {HEAD: head}, "child": child})
+    assert edges_into(found, "base") == set()
+
+
+@pytest.mark.parametrize("seed", range(4))
 def test_an_edit_of_one_matrix_does_not_take_the_place_of_its_base(seed):
     edited = with_low_rank_edit(pretrained(), [BLOCKS[seed][1]], rank=1, seed=seed)
     found = tree_of({"base": pretrained(), "edited": edited} | children())

@@ -16,9 +16,8 @@ from weightprint.formats.encodings.floats import FLOATS
 from weightprint.lineage import rules
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import squared
-from weightprint.results import Fork
 
-from .geometry import angle_of
+from .geometry import WHITENED_ROWS, angle_of
 from .paths import Paths, reshaping
 
 ASKED_CHILDREN = 4
@@ -44,12 +43,22 @@ def stand_ins(paths: Paths, parent: str, child: str) -> list[str]:
     return [
         name
         for name in paths.place
-        if name != child and paths.distance(parent, name)
-        if not paths.is_in_reach(parent, name, child)
+        if name != child and 0 < paths.distance(parent, name) < math.inf
+        if not paths.is_in_reach(parent, name, child) or _differ_in_few_rows(paths, parent, name)
         if paths.sample.points[name].keys() >= inherited
         if _more_kept(paths, child, name, parent) >= 0 <= _sides_with(paths, child, name, parent)
         if reshaping(paths.pair(name, child)) <= reshaping(paths.pair(parent, child))
     ]
+
+
+def _differ_in_few_rows(paths: Paths, one: str, other: str) -> bool:
+    """No angle can then be trusted: a few trained rows move alike in every run."""
+    own, others = paths.sample.points[one], paths.sample.points[other]
+    return all(
+        (lines.hashes != others[matrix].hashes).sum() < min(WHITENED_ROWS, len(lines) / 2)
+        for matrix, lines in own.items()
+        if matrix in others
+    )
 
 
 def _is_undirected(paths: Paths, one: str, other: str) -> bool:
@@ -70,7 +79,8 @@ def _signs(paths: Paths, one: str, other: str, near: list[str], far: list[str]) 
     yield sum(paths.downhill(one, other, n) or 0 for n in children[:ASKED_CHILDREN])
     yield _slowing_steps(paths, one, near) - _slowing_steps(paths, other, near)
     yield keepers
-    if not paths.pair(one, other).fork:  # Their depths then differ only by chance.
+    # With no fork, their depths differ only by chance, and even a wide angle says more.
+    if not (paths.pair(one, other).fork or _differ_in_few_rows(paths, one, other)):
         shares = (angle_of(_edited(paths, name, one, other)).along_first for name in far)
         yield sum(int(np.sign(0.5 - share)) for share in shares)
 
@@ -85,19 +95,14 @@ def _edited(paths: Paths, child: str, one: str, other: str) -> list[list[Lines]]
 
 
 def _sides_with(paths: Paths, child: str, one: str, other: str) -> int:
-    """1 if a child surely sets out from the first model, -1 if from the other, else 0.
+    """1 if a child is far nearer to the first model where the two differ, -1 if to the other.
 
     An edit that is faint in a whole model can be plain in the rows that it changed.
     """
     edited = _edited(paths, child, one, other)
-    edit = sum(_apart(a, b) for a, b, _ in edited)
-    step = min(sum(_apart(lines[side], lines[2]) for lines in edited) for side in (0, 1))
-    if step >= th.LONGEST_REACH**2 * edit:
-        return 0
-    chance = math.hypot(th.COSINE_ERROR, (BINS * sum(len(a) for a, _, _ in edited)) ** -0.5)
-    error = max(chance * math.sqrt(step / edit), th.COSINE_ERROR)
-    side = rules.side_of(Fork(position=angle_of(edited).along_first, error=error))
-    return (side == "a") - (side == "b")
+    near = th.PARENT_POSITION**2 * sum(_apart(a, b) for a, b, _ in edited)
+    from_other, from_one = (sum(_apart(x[side], x[2]) for x in edited) for side in (0, 1))
+    return (from_one < near) - (from_other < near)
 
 
 def _more_kept(paths: Paths, child: str, one: str, other: str) -> int:
