@@ -5,7 +5,7 @@ the residual lacks the structure that training, or a missing parent, would leave
 """
 
 from collections.abc import Callable, Sequence
-from itertools import islice, product
+from itertools import islice, permutations, product
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +34,11 @@ def as_sparse(paths: Paths, name: str, others: Sequence[str]) -> Recipe | None:
     found = seems_sparse(paths, name, others)
     if not found or _inherits_residual(paths, name, dict(found.weights)):
         return None
-    return _named(paths, name, found.parents[0], list(found.parents[1:]))
+    base, *parents = found.parents
+    # A checkpoint lies near the line through its neighbours, one of which holds the other's change.
+    if any(paths.holds_all(base, *two) for two in permutations(parents, 2)):
+        return None
+    return _named(paths, name, base, parents)
 
 
 def seems_sparse(paths: Paths, name: str, others: Sequence[str]) -> Recipe | None:
