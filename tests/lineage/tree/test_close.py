@@ -123,3 +123,12 @@ def test_the_rounding_of_one_does_not_make_its_base_a_splice():
         "early": run(base, 6, rate=RATE / 10, every=4, warmup=4, seed=586, **brief)[0],
     }
     assert edges_into(tree_of({"base": base} | models), "base") == set()
+
+
+@pytest.mark.parametrize("task", [4, 5])
+def test_a_retrained_head_does_not_take_its_siblings(task):
+    tune = children()["child-0"]
+    probe = tune | {HEAD: trained(tune, task, rate=RATE, seed=10)[HEAD]}
+    own = trained(tune, 6, rate=RATE)
+    found = tree_of({"base": pretrained(), "probe": probe, "own": own} | children())
+    assert {parent for parent, _ in edges_into(found, "own")} == {"child-0"}

@@ -17,7 +17,7 @@ from weightprint.lineage import rules
 from weightprint.lineage import thresholds as th
 from weightprint.lineage.statistics import squared
 
-from .geometry import WHITENED_ROWS, angle_of
+from .geometry import angle_of
 from .paths import Paths, reshaping
 
 ASKED_CHILDREN = 4
@@ -44,21 +44,11 @@ def stand_ins(paths: Paths, parent: str, child: str) -> list[str]:
         name
         for name in paths.place
         if name != child and 0 < paths.distance(parent, name) < math.inf
-        if not paths.is_in_reach(parent, name, child) or _differ_in_few_rows(paths, parent, name)
+        if not paths.is_in_reach(parent, name, child) or paths.sample.nearly_same_rows(parent, name)
         if paths.sample.points[name].keys() >= inherited
         if _more_kept(paths, child, name, parent) >= 0 <= _sides_with(paths, child, name, parent)
         if reshaping(paths.pair(name, child)) <= reshaping(paths.pair(parent, child))
     ]
-
-
-def _differ_in_few_rows(paths: Paths, one: str, other: str) -> bool:
-    """No angle can then be trusted: a few trained rows move alike in every run."""
-    own, others = paths.sample.points[one], paths.sample.points[other]
-    return all(
-        (lines.hashes != others[matrix].hashes).sum() < min(WHITENED_ROWS, len(lines) / 2)
-        for matrix, lines in own.items()
-        if matrix in others
-    )
 
 
 def _is_undirected(paths: Paths, one: str, other: str) -> bool:
@@ -80,7 +70,7 @@ def _signs(paths: Paths, one: str, other: str, near: list[str], far: list[str]) 
     yield _slowing_steps(paths, one, near) - _slowing_steps(paths, other, near)
     yield keepers
     # With no fork, their depths differ only by chance, and even a wide angle says more.
-    if not (paths.pair(one, other).fork or _differ_in_few_rows(paths, one, other)):
+    if not (paths.pair(one, other).fork or paths.sample.nearly_same_rows(one, other)):
         shares = (angle_of(_edited(paths, name, one, other)).along_first for name in far)
         yield sum(int(np.sign(0.5 - share)) for share in shares)
 

@@ -131,6 +131,15 @@ class FamilySample:
         whitened = ((u, v, own) for u, v in steps if (own := whitened_products(u, v)))
         return np.array([np.vdot(u, v) / np.vdot(u, u) - uv / uu for u, v, (uu, uv, _) in whitened])
 
+    def nearly_same_rows(self, one: str, other: str) -> bool:
+        """If so, no angle between the two holds: a few trained rows move alike in every run."""
+        own, others = self.points[one], self.points[other]
+        return all(
+            (lines.hashes != others[matrix].hashes).sum() < min(WHITENED_ROWS, len(lines) / 2)
+            for matrix, lines in own.items()
+            if matrix in others
+        )
+
     def reverted_share(self, older: str, parent: str, child: str) -> float | None:
         """Of the vector values that `parent` changed, how many are exactly `older`'s in `child`.
 

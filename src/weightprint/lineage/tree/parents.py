@@ -113,7 +113,7 @@ class Tree:
         fork = Fork(position=paths.angle(*three).along_second, error=error)
         if measured := fork_of(paths.pair(parent, child)):
             fork = _combined(fork, measured)
-        elif fork.position < th.LEAST_POSITION:  # Only a run lies so far behind, and has a fork.
+        elif fork.position < th.LEAST_POSITION and paths.sample.nearly_same_rows(parent, child):
             return None
         if rules.side_of(fork) != "a" or fork.position > th.REVERSAL_Z * fork.error:
             return None
@@ -157,7 +157,7 @@ class Tree:
         if parent not in self.parents:
             return False
         three = older, _, _ = self.parents[parent], parent, child
-        if not self.paths.pair(older, parent).fork:  # An edit begins no run.
+        if self.paths.sample.nearly_same_rows(older, parent):  # An edit begins no run.
             return False
         is_under_way = older in self.parents and self.paths.goes_on(
             self.parents[older], older, parent
