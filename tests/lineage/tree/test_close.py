@@ -131,4 +131,12 @@ def test_a_retrained_head_does_not_take_its_siblings(task):
     probe = tune | {HEAD: trained(tune, task, rate=RATE, seed=10)[HEAD]}
     own = trained(tune, 6, rate=RATE)
     found = tree_of({"base": pretrained(), "probe": probe, "own": own} | children())
-    assert {parent for parent, _ in edges_into(found, "own")} == {"child-0"}
+    assert edges_into(found, "own") == {("child-0", False)}
+
+
+def test_a_head_that_was_retrained_on_a_siblings_task_is_not_its_direct_parent():
+    tune = children()["child-0"]
+    probe = tune | {HEAD: trained(tune, 6, rate=RATE, seed=10)[HEAD]}
+    own = trained(tune, 6, rate=RATE)
+    found = tree_of({"base": pretrained(), "probe": probe, "own": own} | children())
+    assert ("probe", True) not in edges_into(found, "own")

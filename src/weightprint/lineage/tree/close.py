@@ -44,7 +44,8 @@ def stand_ins(paths: Paths, parent: str, child: str) -> list[str]:
         name
         for name in paths.place
         if name != child and 0 < paths.distance(parent, name) < math.inf
-        if not paths.is_in_reach(parent, name, child) or paths.sample.nearly_same_rows(parent, name)
+        if not paths.is_in_reach(parent, name, child)
+        or paths.sample.nearly_same_rows(parent, name, but_for=th.FORK_MATRICES - 1)
         if paths.sample.points[name].keys() >= inherited
         if _more_kept(paths, child, name, parent) >= 0 <= _sides_with(paths, child, name, parent)
         if reshaping(paths.pair(name, child)) <= reshaping(paths.pair(parent, child))

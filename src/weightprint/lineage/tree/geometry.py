@@ -131,14 +131,20 @@ class FamilySample:
         whitened = ((u, v, own) for u, v in steps if (own := whitened_products(u, v)))
         return np.array([np.vdot(u, v) / np.vdot(u, u) - uv / uu for u, v, (uu, uv, _) in whitened])
 
-    def nearly_same_rows(self, one: str, other: str) -> bool:
-        """If so, no angle between the two holds: a few trained rows move alike in every run."""
+    def nearly_same_rows(self, one: str, other: str, *, but_for: int = 0) -> bool:
+        """If so, no angle between the two holds: a few trained rows move alike in every run.
+
+        Args:
+            but_for: How many matrices may differ throughout.
+        """
         own, others = self.points[one], self.points[other]
-        return all(
-            (lines.hashes != others[matrix].hashes).sum() < min(WHITENED_ROWS, len(lines) / 2)
+        changed = (
+            matrix
             for matrix, lines in own.items()
             if matrix in others
+            if (lines.hashes != others[matrix].hashes).sum() >= min(WHITENED_ROWS, len(lines) / 2)
         )
+        return next(islice(changed, but_for, None), None) is None
 
     def reverted_share(self, older: str, parent: str, child: str) -> float | None:
         """Of the vector values that `parent` changed, how many are exactly `older`'s in `child`.
