@@ -152,15 +152,17 @@ class Ancestry:
 
     def stands_in_for(self, other: str, name: str) -> str | None:
         """The model's ancestor from which another differs too faintly to be told from it."""
-        edges = (way[-1] for way in self.paths(name).values())
-        other = self.unrounded(other)
-        return next((e.parent for e in edges if other in self._stand_ins(e)), None)
+        return next((edge.parent for edge in self._edges_open_to(other, name)), None)
 
     def seems_to_lack(self, name: str, other: str) -> bool:
         """Whether a model's angle speaks against a stand-in, though too weakly to rule it out."""
-        other = self.unrounded(other)
-        edges = (e for *_, e in self.paths(name).values() if other in self._stand_ins(e))
+        edges, other = self._edges_open_to(other, name), self.unrounded(other)
         return not any(self.fitted[e.child].may_hold(e.parent, other, e.child) for e in edges)
+
+    def _edges_open_to(self, other: str, name: str) -> list[Edge]:
+        """The edges above a model on which another is a stand-in."""
+        edges = (way[-1] for way in self.paths(name).values())
+        return [edge for edge in edges if self.unrounded(other) in self._stand_ins(edge)]
 
     def is_sure(self, edge: Edge) -> bool:
         """A direct edge with stand-ins shuts out all other parents, but is shown as indirect."""

@@ -15,7 +15,7 @@ from weightprint.formats.encodings.base import Decoder
 from weightprint.formats.encodings.floats import FLOATS
 from weightprint.lineage import rules
 from weightprint.lineage import thresholds as th
-from weightprint.lineage.statistics import squared
+from weightprint.lineage.statistics import line_distances, squared
 
 from .geometry import angle_of
 from .paths import Paths, reshaping
@@ -124,7 +124,7 @@ def _kept_only(child: Lines, source: Lines, rival: Lines) -> int:
 
 def _apart(one: Lines, other: Lines) -> float:
     """Squared."""
-    return float(squared(one.sketches - other.sketches).sum())
+    return float(line_distances(one, other).sum())
 
 
 def _slowing_steps(paths: Paths, start: str, near: list[str]) -> int:

@@ -101,8 +101,10 @@ def _with_shares(paths: Paths, name: str, parents: list[str], base: str | None) 
         fits = {matrix: Fit.of(lines) for matrix, lines in shared.items()}
         telling = {matrix: fit.weights for matrix, fit in fits.items() if fit.is_determined}
         residual = sum(fit.squared_distance for fit in fits.values())
-        passed_on = sum(Fit.of(shared[matrix], fit.weights).noise for matrix, fit in fits.items())
-        if not (telling and residual <= passed_on and _is_exact(residual, list(fits.values()))):
+        if not (telling and _is_exact(residual, list(fits.values()))):
+            return None
+        # A coarse parent's rounding excuses no residual where that parent has no weight.
+        if residual > sum(Fit.of(shared[m], fit.weights).noise for m, fit in fits.items()):
             return None
         weights = np.stack(list(telling.values()))
         shares = weights.mean(axis=0)
