@@ -13,6 +13,7 @@ import weightprint
 from tests.support import command
 from tests.support.checkpoints import LLAMA_KEYS, converted, write_gguf
 from tests.support.command import document, refusal
+from tests.support.edits import cast
 from tests.support.models import llama, save, tuned
 from tests.support.packing import packed
 from tests.support.servers import HubServer
@@ -27,10 +28,6 @@ CHANGES = ["value", "swap", "transpose", "drop", "empty", "add", "rename", "adap
 @pytest.fixture
 def base(tmp_path):
     return save(tmp_path / "base", BASE)
-
-
-def cast(tensors, dtype=np.float32):
-    return {name: tensor.astype(dtype) for name, tensor in tensors.items()}
 
 
 def with_adapter(folder):
@@ -116,14 +113,14 @@ def test_the_last_bit_of_a_double_counts(tmp_path, name):
     finer = wide[name].copy()
     finer.view(np.uint64).flat[3] ^= 1
     base = save(tmp_path / "base", wide | {name: finer})
-    for tensors, kind in ((wide, "modified"), (cast(BASE), "quantized")):
+    for tensors, kind in ((wide, "modified"), (cast(BASE, np.float32), "quantized")):
         copy = save(tmp_path / kind, tensors)
         for exact in (False, True):
             assert weightprint.verify(copy, base=base, exact=exact).pair.kind == kind
 
 
 def test_the_scales_of_activations_are_listed_and_compared(tmp_path, base):
-    stored, name = packed(cast(BASE), "fp8-row")[0], UP.replace("weight", "input_scale")
+    stored, name = packed(cast(BASE, np.float32), "fp8-row")[0], UP.replace("weight", "input_scale")
     original, same, other = (
         save(tmp_path / f"m{n}", stored | {name: np.float32(scale)})
         for n, scale in enumerate((1, 1, 50))
@@ -145,7 +142,9 @@ def test_the_scales_of_activations_are_listed_and_compared(tmp_path, base):
 def test_under_other_names_a_scale_of_activations_goes_with_its_weight(tmp_path, scales, kind):
     def scaled(values, end):
         names = (UP.replace("weight", end), UP.replace("up_proj.weight", f"gate_proj.{end}"))
-        return packed(cast(BASE), "fp8-row")[0] | dict(zip(names, np.float32(values), strict=True))
+        return packed(cast(BASE, np.float32), "fp8-row")[0] | dict(
+            zip(names, np.float32(values), strict=True)
+        )
 
     base = save(tmp_path / "base", scaled((1, 2), "input_scale"))
     renamed = {
@@ -201,7 +200,7 @@ def test_a_template_in_a_gguf_header_is_a_side_file(tmp_path):
     base, copy = (
         write_gguf(
             tmp_path / f"{text}.gguf",
-            converted(cast(BASE)),
+            converted(cast(BASE, np.float32)),
             keys=LLAMA_KEYS | {"tokenizer.chat_template": text, "general.name": text},
         )
         for text in ("old", "new")

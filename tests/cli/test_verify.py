@@ -8,6 +8,7 @@ import weightprint
 from tests.support import command
 from tests.support.checkpoints import LLAMA_KEYS, converted, write_gguf
 from tests.support.command import document, refusal
+from tests.support.edits import cast
 from tests.support.models import llama, save, tuned
 from tests.support.packing import packed
 from weightprint.pipeline.verify import values
@@ -29,13 +30,9 @@ def small_bands(monkeypatch):
     monkeypatch.setattr(values, "TRANSPOSED_BAND_VALUES", 4000)
 
 
-def cast(tensors, dtype=ml_dtypes.bfloat16):
-    return {name: tensor.astype(dtype) for name, tensor in tensors.items()}
-
-
 def copy_of(folder, tensors, scheme):
     if scheme == "BF16":
-        return save(folder / "copy", cast(tensors))
+        return save(folder / "copy", cast(tensors, ml_dtypes.bfloat16))
     if scheme.startswith("Q"):
         stored = {n: (t, scheme) if t.ndim > 1 else t for n, t in converted(tensors).items()}
         return write_gguf(folder / "copy.gguf", stored, keys=LLAMA_KEYS)
@@ -90,7 +87,7 @@ def test_exact_does_not_call_error_compensation_an_edit(tmp_path, base):
 
 
 def test_exact_allows_for_a_model_loaded_in_half_precision(tmp_path, base):
-    assert exactly(copy_of(tmp_path, cast(BASE), "Q8_0"), base).ok
+    assert exactly(copy_of(tmp_path, cast(BASE, ml_dtypes.bfloat16), "Q8_0"), base).ok
 
 
 def test_exact_follows_split_tensors_into_a_fused_one(tmp_path, base):
@@ -109,7 +106,9 @@ def test_exact_follows_split_tensors_into_a_fused_one(tmp_path, base):
     ],
 )
 def test_exact_never_passes_what_it_did_not_check(tmp_path, base, extra, cause):
-    result = weightprint.verify(save(tmp_path / "copy", cast(BASE) | extra), base=base, exact=True)
+    result = weightprint.verify(
+        save(tmp_path / "copy", cast(BASE, ml_dtypes.bfloat16) | extra), base=base, exact=True
+    )
     assert not result.ok
     assert cause in " ".join(result.reasons)
 
@@ -146,7 +145,9 @@ def test_inconclusive_is_not_ok(tmp_path, base):
 def test_the_base_and_the_relation_come_from_the_card(tmp_path, base):
     weightprint.index(base, name="org/base")
     card = "---\nbase_model: org/base\nbase_model_relation: quantized\n---\n"
-    assert weightprint.verify(save(tmp_path / "honest", cast(BASE), card=card)).ok
+    assert weightprint.verify(
+        save(tmp_path / "honest", cast(BASE, ml_dtypes.bfloat16), card=card)
+    ).ok
     assert not weightprint.verify(save(tmp_path / "tuned", tuned(BASE), card=card)).ok
 
 

@@ -17,6 +17,10 @@ def depth(tensors):
     return len({layer_of(name) for name in tensors} - {None})
 
 
+def cast(tensors, dtype):
+    return {name: tensor.astype(dtype) for name, tensor in tensors.items()}
+
+
 def _spread(tensor):
     return float(np.sqrt(np.mean(np.square(tensor, dtype=np.float32))))
 

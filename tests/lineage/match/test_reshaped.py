@@ -7,11 +7,11 @@ import pytest
 
 from tests.support import edits
 from tests.support.models import llama, save, tuned
+from tests.support.trees import tree_of
 from weightprint import verify
 from weightprint.fingerprint.arrays import fingerprint_arrays
 from weightprint.lineage.pair.compare import compare, flipped
 from weightprint.lineage.search.signature import shortlist, signature
-from weightprint.lineage.tree.families import trace
 from weightprint.settings import Settings
 
 HIDDEN, NEURONS, HEAD = 128, 256, 32
@@ -223,11 +223,7 @@ def test_a_dense_model_made_of_one_expert_is_not_upstream():
 
 
 def edges(models):
-    prints = {name: fingerprint_arrays(tensors) for name, tensors in models.items()}
-    pairs = [
-        compare(prints[a], prints[b], (a, b), detail=False) for a, b in combinations(prints, 2)
-    ]
-    return {(e.parent, e.child) for e in trace(list(prints), pairs, prints.__getitem__).tree}
+    return {(e.parent, e.child) for e in tree_of(models).tree}
 
 
 def test_a_sibling_with_experts_is_not_upstream_of_a_narrowed_model():

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.support.edits import with_edited_rows, with_low_rank_edit, with_more_tokens
+from tests.support.edits import cast, with_edited_rows, with_low_rank_edit, with_more_tokens
 from tests.support.training import BLOCKS, EMBEDDING, HEAD, pretrained, run, trained
 from tests.support.trees import tree_of
 from weightprint.lineage.assertion import Assertion
@@ -18,12 +18,8 @@ FAINT = RATE / 60
 
 
 @cache
-def children(**options):
-    return {f"child-{n}": trained(pretrained(), 4 + n, rate=RATE, **options) for n in range(3)}
-
-
-def cast(tensors, dtype):
-    return {name: x.astype(dtype) for name, x in tensors.items()}
+def children():
+    return {f"child-{n}": trained(pretrained(), 4 + n, rate=RATE) for n in range(3)}
 
 
 def with_layers_of(other, base, count):
@@ -61,6 +57,7 @@ def test_rows_that_were_rounded_alike_do_not_choose_the_parent(dtype, rounded):
     tunes = {f"child-{n}": trained(start, 4 + n, rate=RATE, decay=0) for n in range(3)}
     tunes["faint"] = trained(start, 9, rate=FAINT, decay=0)
     found = tree_of({"base": base} | {name: cast(tune, saved) for name, tune in tunes.items()})
+    assert {edge.parent for edge in found.tree} == {"base"}
     assert edges_into(found) == {("base", False)}
 
 

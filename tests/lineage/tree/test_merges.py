@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import merging
+from tests.support.edits import cast
 from tests.support.training import BLOCKS, pretrained, run, trained
 from tests.support.trees import tree_of
 from weightprint.fingerprint.arrays import fingerprint_arrays
@@ -166,6 +167,6 @@ def test_a_splice_of_trained_layers_is_not_taken_for_training():
 
 def test_a_checkpoint_is_no_ties_merge_of_its_neighbours():
     steps = run(pretrained(1), 4, steps=48, every=12, rate=3.75e-4, seed=507)
-    saved = [{name: x.astype(ml_dtypes.bfloat16) for name, x in step.items()} for step in steps]
+    saved = [cast(step, ml_dtypes.bfloat16) for step in steps]
     tree = tree_of(dict(zip("abcd", saved, strict=True))).tree
     assert [(edge.parent, edge.child) for edge in tree] == [("a", "b"), ("b", "c"), ("c", "d")]

@@ -9,6 +9,7 @@ import pytest
 import weightprint
 from tests.support import disguises, edits, packing
 from tests.support.checkpoints import LLAMA_KEYS, converted, write_gguf
+from tests.support.edits import cast
 from tests.support.models import llama, save, tuned
 from tests.support.training import BLOCKS, EMBEDDING, pretrained, trained
 from weightprint.reports.operations import labels
@@ -22,10 +23,6 @@ BOTH_TYPES = pytest.mark.parametrize("dtype", [np.float32, BF16], ids=["F32", "B
 @cache
 def tune():
     return trained(pretrained(), 1)
-
-
-def cast(tensors, dtype):
-    return {name: values.astype(dtype) for name, values in tensors.items()}
 
 
 def changed(tensors, names, change):
